@@ -1,0 +1,64 @@
+"""Turns LLVM IR into machine code in this process."""
+
+import functools
+import os
+import threading
+
+import llvmlite.binding as llvm
+
+from . import cache
+from .target import Target
+
+# Held while LLVM works, and across a fork, so that no child inherits LLVM in the middle of a call.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_PIPELINE = "O2, no vectoriser"  # part of the cache key: change it together with `_optimised`
+_engines: list[llvm.ExecutionEngine] = []  # an engine owns its code, and kernels live as long as the process
+
+
+def load(name: str, source: str, target: Target) -> int:
+    """The address of function `name` in the module `source`, compiled or read from the cache."""
+    key = cache.key_for(source, repr(target), str(llvm.llvm_version_info), _PIPELINE)
+    with lock:
+        code = cache.read(key)
+        if code is None:
+            machine = _machine(target)
+            code = machine.emit_object(_optimised(source, machine))
+            cache.write(key, code)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines.append(engine)
+        return engine.get_function_address(name)
+
+
+def assembly(source: str, target: Target) -> str:
+    """The module's assembly, for any target that LLVM knows."""
+    with lock:
+        machine = _machine(target)
+        return machine.emit_assembly(_optimised(source, machine))
+
+
+def _optimised(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    _initialise()
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=3, jit=True)
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()

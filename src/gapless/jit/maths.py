@@ -1,0 +1,48 @@
+"""Elementary functions on vectors, with no call into a maths library."""
+
+import functools
+import math
+
+import numpy as np
+import torch
+
+from .values import Value, fma, maximum, minimum
+
+# dtype: (integer of the same width, mantissa bits, exponent bias, degree of the polynomial)
+_FORMATS = {torch.float32: (torch.int32, 23, 127, 5), torch.float64: (torch.int64, 52, 1023, 11)}
+# ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
+_LN2 = {
+    torch.float32: (0.693359375, -2.1219444005469058e-4),
+    torch.float64: (0.6931471803691238, 1.9082149292705877e-10),
+}
+
+
+def exp(x: Value) -> Value:
+    """e**x within 3 units in the last place. exp(0) is 1, exp(-inf) is 0, and NaN stays NaN.
+
+    Results under 0.71 of the smallest normal number become 0, and over 0.71 of the largest, inf.
+    """
+    integer, mantissa, bias, degree = _FORMATS[x.dtype]
+    x = minimum((bias + 1) * math.log(2), maximum(-bias * math.log(2), x))
+    # x = n ln 2 + r. Adding `shift` rounds to an integer and leaves n + bias in the lowest bits.
+    shift = 1.5 * 2**mantissa + bias
+    shifted = fma(x, 1 / math.log(2), shift)
+    n, (high, low) = shifted - shift, _LN2[x.dtype]
+    r = fma(n, -low, fma(n, -high, x))
+    *rest, top = _coefficients(degree)
+    series = x.k.value(top, x.dtype, x.lanes)
+    for coefficient in reversed(rest):
+        series = fma(series, r, coefficient)
+    return series * (shifted.view(integer) << mantissa).view(x.dtype)
+
+
+@functools.cache
+def _coefficients(degree: int) -> list[float]:
+    """A polynomial for e**r on |r| <= ln(2) / 2, lowest power first, that starts with exactly 1.
+
+    It is the Taylor series of (e**r - 1) / r, cut in the Chebyshev basis, which spreads the error evenly.
+    """
+    reach = math.log(2) / 2
+    taylor = [reach**power / math.factorial(power + 1) for power in range(degree + 6)]
+    cut = np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.poly2cheb(taylor)[:degree])
+    return [1.0, *(float(c) / reach**power for power, c in enumerate(cut))]

@@ -1,0 +1,89 @@
+"""The CPU that code is generated for: instruction set, vector registers and caches."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+
+# name: (features it needs, bytes in a vector, vector registers), widest first
+_INSTRUCTION_SETS = {
+    "avx512": (_AVX512, 64, 32),
+    "avx2": (_AVX2, 32, 16),
+    "neon": (("neon",), 16, 32),
+    "generic": ((), 16, 16),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Everything that generated code may assume about the machine."""
+
+    name: str
+    triple: str
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+    tuned_for: str
+    l1_bytes: int
+    l2_bytes: int
+
+    @property
+    def converts_half(self) -> bool:
+        """Whether fp16 conversion is an instruction. Elsewhere LLVM calls a library that may be absent."""
+        return self.name != "generic"
+
+
+def describe(name: str, triple: str | None = None) -> Target:
+    """The target called `name`, on this machine or, given `triple`, for cross-compilation."""
+    features, vector_bytes, registers = _INSTRUCTION_SETS[name]
+    native = triple is None and name != "generic"
+    return Target(
+        name=name,
+        triple=triple or llvm.get_process_triple(),
+        features=features,
+        vector_bytes=vector_bytes,
+        registers=registers,
+        tuned_for=llvm.get_host_cpu_name() if native else "generic",
+        l1_bytes=_cache_bytes(level=1, default=32 << 10),
+        l2_bytes=_cache_bytes(level=2, default=512 << 10),
+    )
+
+
+@functools.cache
+def runnable_targets() -> tuple[str, ...]:
+    """The names of the targets that this machine can run, widest first."""
+    try:
+        present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    except RuntimeError:  # LLVM can't list features on every system
+        present = set()
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        present.add("neon")  # part of the architecture
+    return tuple(name for name, (needs, _, _) in _INSTRUCTION_SETS.items() if present.issuperset(needs))
+
+
+@functools.cache
+def current_target() -> Target:
+    """The widest target that the machine runs, unless `GAPLESS_CPU` lowers it."""
+    runnable = runnable_targets()
+    name = os.environ.get("GAPLESS_CPU", "").strip().lower() or runnable[0]
+    if name not in runnable:
+        cause = "this CPU can't run it" if name in _INSTRUCTION_SETS else "there is no such target"
+        raise ValueError(f"GAPLESS_CPU is {name!r}, but {cause}. Unset it, or use {' or '.join(runnable)}.")
+    return describe(name)
+
+
+def _cache_bytes(level: int, default: int) -> int:
+    """The size of one core's data cache, where Linux reports it."""
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            found, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if int(found) == level and kind != "Instruction":
+                return int(size[:-1]) << {"K": 10, "M": 20}[size[-1]] or default
+        except (OSError, ValueError, KeyError, IndexError):
+            continue
+    return default

@@ -1,0 +1,68 @@
+"""Runs a kernel on several threads, without the GIL."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+
+from ..torch_private import extension_path
+
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_forked = False
+
+
+def run(entry: Callable[[object], None], block: object, threads: int) -> None:
+    """Calls `entry(block)` on `threads` threads, this one among them, and waits for all."""
+    if threads == 1:
+        entry(block)
+    elif (parallel := _openmp()) and not _forked:
+        parallel(entry, block, threads, 0)
+    else:
+        _run_plain(entry, block, threads)
+
+
+def runtime_name() -> str:
+    return "torch's OpenMP runtime" if _openmp() and not _forked else "plain threads"
+
+
+def _run_plain(entry: Callable[[object], None], block: object, threads: int) -> None:
+    helpers = [threading.Thread(target=entry, args=(block,)) for _ in range(threads - 1)]
+    try:
+        for helper in helpers:
+            helper.start()
+        entry(block)
+    finally:
+        _outlive(helpers)
+
+
+def _outlive(helpers: list[threading.Thread]) -> None:
+    """Waits even through Ctrl-C: the caller frees the buffers that the helpers are writing."""
+    try:
+        for helper in helpers:
+            if helper.is_alive():
+                helper.join()
+    except BaseException:
+        _outlive(helpers)
+        raise
+
+
+@functools.cache
+def _openmp() -> Callable[..., None] | None:
+    """`GOMP_parallel` of the runtime that torch links. A second pool would fight its spinning threads."""
+    try:
+        parallel = ctypes.CDLL(extension_path).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes, parallel.restype = [Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+def _note_fork() -> None:
+    """A child inherits OpenMP's record of its threads but not the threads, and would wait for ever."""
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

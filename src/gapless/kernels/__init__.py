@@ -1,0 +1,5 @@
+"""Operators on plain tensors and offsets. They know nothing of the types that users hold.
+
+In each folder, `__init__.py` checks arguments and defines gradients, `reference.py` is the specification
+in plain torch, and `cpu.py` generates the kernels.
+"""

@@ -1,0 +1,166 @@
+"""Attention over packed items of different lengths."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...jit import compute_dtype
+from ..dropout import new_seed
+from ..offsets import Offsets, checked, host_tensor, spans
+from ..operator import FLOATS, Operator, needs_reference, require_alike
+from . import cpu, reference
+
+_UNLIMITED = 2**40  # a window wider than any item, whose sums stay far from overflow
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    query_offsets: torch.Tensor,
+    key_offsets: torch.Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] = (None, None),
+    bias: torch.Tensor | None = None,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    """`softmax(query @ key.mT * scale + bias) @ value` within each item and head.
+
+    Args:
+        query: `(total queries, heads, dim)`.
+        key: `(total keys, key heads, dim)`. Each key head serves `heads / key heads` consecutive heads.
+        value: `(total keys, key heads, value dim)`.
+        query_offsets: `(batch + 1,)`, on the host.
+        key_offsets: `(batch + 1,)`, on the host.
+        scale: `1 / sqrt(dim)` by default.
+        causal: query `i` sees no key after `i`, both counted from the item's start.
+        window: `(before, after)`: query `i` sees keys `i - before` to `i + after`. None is no limit.
+        bias: `(batch, heads, queries, keys)`, of which each item takes its leading corner and any size
+            may be 1; or `(sum of queries x keys, heads)`, each item's matrix in row-major order.
+        dropout: the probability of dropping a weight.
+
+    Returns:
+        `(total queries, heads, value dim)`. A query that sees no key gives zeros.
+    """
+    before, after = (_UNLIMITED if limit is None else min(limit, _UNLIMITED) for limit in window)
+    if scale is None:
+        scale = 1 / math.sqrt(max(query.size(-1), 1))
+    seed = new_seed() if dropout else None
+    settings = (float(scale), before, min(after, 0) if causal else after, float(dropout))
+    arguments = (query, key, value, query_offsets, key_offsets, bias, seed, *settings)
+    if needs_reference("attention", query):
+        _check_shapes(query, key, value)
+        return reference.attention(*arguments)
+    return _forward(*arguments)[0]
+
+
+def _check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    require_alike("attention", query=query, key=key, value=value)
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 3 and q[2] == k[2] and k[:2] == v[:2] and q[1] and k[1]) or q[1] % k[1]:
+        raise ValueError(
+            f"attention got query {tuple(q)}, key {tuple(k)} and value {tuple(v)}. Each must be (total, heads, "
+            "dim): query and key with one dim, key and value with one total and heads that divide the query's."
+        )
+
+
+def _check_bias(bias: torch.Tensor, heads: int, queries: Offsets, keys: Offsets) -> None:
+    if bias.dtype not in FLOATS or not bias.is_cpu:
+        raise TypeError(f"attention needs a floating bias on the CPU, not {bias.dtype} on {bias.device}.")
+    pairs, shape = int(queries.lengths @ keys.lengths), tuple(bias.shape)
+    if len(shape) == 4 and shape[0] in (1, queries.count) and shape[1] in (1, heads):
+        for name, size, offsets in (("queries", shape[2], queries), ("keys", shape[3], keys)):
+            if size != 1 and size < offsets.longest:
+                raise ValueError(
+                    f"the attention mask or bias covers {size} {name}, but item {offsets.lengths.argmax()} has "
+                    f"{offsets.longest}. Build it for the longest item."
+                )
+    elif shape not in ((pairs, 1), (pairs, heads)):
+        raise ValueError(
+            f"an attention mask or bias of shape {shape} fits neither ({queries.count}, {heads}, queries, keys) "
+            f"nor the packed ({pairs}, {heads})."
+        )
+
+
+def _checked_call(*arguments: Any) -> cpu.Call:
+    query, key, value, query_offsets, key_offsets, bias, seed, scale, before, after, p = arguments
+    _check_shapes(query, key, value)
+    queries, keys = checked(query_offsets, len(query)), checked(key_offsets, len(key))
+    if queries.count != keys.count:
+        raise ValueError(f"attention got {queries.count} items of queries but {keys.count} of keys.")
+    if not (0 <= before <= _UNLIMITED and 0 <= after <= _UNLIMITED):
+        raise ValueError(f"an attention window must not be negative, but is ({before}, {after}).")
+    if bias is not None:
+        _check_bias(bias, query.size(1), queries, keys)
+    return cpu.Call(query, key, value, queries, keys, bias, seed, scale, before, after, p)
+
+
+def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
+    total, heads, _dim = query.shape
+    stats = query.new_empty((heads, 2, total), dtype=compute_dtype(query.dtype))
+    return query.new_empty((total, heads, value.size(2))), stats
+
+
+def _run_backward(
+    grad: torch.Tensor, out: torch.Tensor, stats: torch.Tensor, bias_grad: bool, *arguments: Any
+) -> tuple[torch.Tensor, ...]:
+    call = _checked_call(*arguments)
+    total, heads, _ = call.query.shape
+    if not grad.shape == out.shape == (total, heads, call.value.size(2)) or stats.shape != (heads, 2, total):
+        raise ValueError("attention_backward needs the results of attention on the same arguments.")
+    *grads, pair_grad = cpu.backward(call, grad, out, stats.contiguous(), bias_grad)
+    return *grads, _fold_bias_grad(pair_grad, call.bias, call) if bias_grad and call.bias is not None else grad.new_empty(0)
+
+
+def _fold_bias_grad(pair_grad: torch.Tensor, bias: torch.Tensor, call: cpu.Call) -> torch.Tensor:
+    """Sums the gradient of each pair into the entry of the bias that it read."""
+    pair_grad = pair_grad.sum_to_size(len(pair_grad), bias.size(1))
+    if bias.dim() == 2:
+        return pair_grad.to(bias.dtype)
+    batch, heads, rows, columns = bias.shape
+    item, pair = spans(call.queries.lengths * call.keys.lengths)
+    row, column = np.divmod(pair, call.keys.lengths[item])
+    entry = (item * (batch > 1) * rows + row * (rows > 1)) * columns + column * (columns > 1)
+    folded = pair_grad.new_zeros(batch * rows * columns, heads).index_add_(0, host_tensor(entry), pair_grad)
+    return folded.view(batch, rows, columns, heads).permute(0, 3, 1, 2).to(bias.dtype).contiguous()
+
+
+def _fake_backward(grad: torch.Tensor, out: Any, stats: Any, bias_grad: bool, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    bias = arguments[5]
+    return *(x.new_empty(x.shape) for x in arguments[:3]), bias.new_empty(bias.shape) if bias_grad else grad.new_empty(0)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*output, *inputs[:7])
+    ctx.settings = inputs[7:]
+
+
+def _differentiate(ctx: Any, grad: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    out, stats, *tensors = ctx.saved_tensors
+    wanted = tensors[5] is not None and ctx.needs_input_grad[5]
+    *grads, bias_grad = _backward(grad, out, stats, wanted, *tensors, *ctx.settings)
+    return *grads, None, None, bias_grad if wanted else None, None, None, None, None, None
+
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor? bias, "
+    "Tensor? seed, float scale, int before, int after, float p"
+)
+_forward = Operator(
+    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", lambda *a: cpu.forward(_checked_call(*a)), _fake_forward
+)
+_backward = Operator(
+    f"attention_backward(Tensor grad, Tensor out, Tensor stats, bool bias_grad, {_ARGUMENTS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_backward,
+    _fake_backward,
+)
+_forward.differentiate(_save, _differentiate)
+_backward.refuse_gradient(
+    "fused attention has no second derivative. Write it as softmax(q @ k.mT) @ v, which has one and stays packed."
+)

@@ -1,0 +1,89 @@
+"""Connects a kernel to autograd and `torch.library`, and chooses its back end."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..torch_private import as_plain_tensors, is_observed, is_transformed
+
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_library = torch.library.Library("gapless", "DEF")
+_warned: set[str] = set()
+
+
+class SlowPathWarning(UserWarning):
+    """An op gave the right answer by a slow route, such as one item at a time."""
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        warnings.warn(message, SlowPathWarning, stacklevel=3)
+        _warned.add(message)
+
+
+def needs_reference(name: str, tensor: torch.Tensor) -> bool:
+    """Whether operator `name` must run as plain torch. Warns once if no kernel exists for the device."""
+    if tensor.is_cpu:
+        return not torch.compiler.is_compiling() and is_transformed()
+    warn_once(f"gapless has no {name} kernel for {tensor.device.type} tensors, and uses plain torch instead.")
+    return True
+
+
+def require_alike(name: str, **tensors: torch.Tensor) -> None:
+    """Raises unless the tensors share one device and one floating dtype."""
+    kinds = {(tensor.dtype, tensor.device) for tensor in tensors.values()}
+    if len(kinds) > 1 or kinds.pop()[0] not in FLOATS:
+        found = ", ".join(f"{key} is {t.dtype} on {t.device}" for key, t in tensors.items())
+        raise TypeError(f"{name} needs one floating dtype and one device, but {found}. Convert with .to().")
+
+
+class Operator:
+    """`torch.ops.gapless.<name>`. Eager calls skip the dispatcher, which would cost more than a small kernel.
+
+    `run` is public through `torch.ops`, so it is where arguments are checked. Arguments are positional.
+    """
+
+    def __init__(self, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        self._name, self._run = _library.define(schema), run
+        self._function: Any = None
+        _library.impl(self._name, run, "CPU")
+        torch.library.register_fake(f"gapless::{self._name}", fake, lib=_library)
+        self._registered = getattr(torch.ops.gapless, self._name).default
+
+    def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+        """Takes `save(ctx, inputs, output)` and `backward(ctx, *grads)`, as `register_autograd` does."""
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = self._run(*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        def plain_backward(ctx: Any, *grads: torch.Tensor) -> Any:
+            with as_plain_tensors():  # a gradient that passed through user code may be of any subclass
+                return backward(ctx, *(g if type(g) in _PLAIN or is_observed() else g.view_as(g) for g in grads))
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(plain_backward)}
+        self._function = type(f"gapless_{self._name}", (torch.autograd.Function,), methods)
+        torch.library.register_autograd(self._registered, plain_backward, setup_context=save, lib=_library)
+
+    def refuse_gradient(self, message: str) -> None:
+        def backward(ctx: Any, *grads: torch.Tensor) -> None:
+            raise NotImplementedError(message)
+
+        self.differentiate(lambda ctx, inputs, output: None, backward)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or is_observed():
+            return self._registered(*arguments)
+        tracked = False
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor):
+                if type(argument) not in _PLAIN or argument.is_neg():
+                    return self._registered(*arguments)
+                tracked = tracked or argument.requires_grad
+        if tracked and self._function and torch.is_grad_enabled():
+            return self._function.apply(*arguments)
+        return self._run(*arguments)

@@ -1,0 +1,219 @@
+"""Kernels over segments of rows. Each is written once, for a `Sweep`, whatever lies along the lanes."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...jit import Builder, Index, Pointer, Value, compute_dtype, exp, kernel, minimum, round_up, where
+from ...jit.kernel import Generator
+from ..memory import new_result
+from ..offsets import Offsets, host_tensor
+
+_VECTORS = 4  # of channels in one sweep: enough independent sums to hide an addition's latency
+_RUN = 256  # vectors folded before they join the total, so that rounding error grows slowly
+_COLUMN_UNIT = 64  # tasks split the channels at multiples of this
+_TASKS_PER_THREAD = 8
+
+
+class Cell(NamedTuple):
+    """One vector of a segment's values."""
+
+    at: Index
+    count: Index | None
+    lanes: int
+
+    def load(self, values: Pointer) -> Value:
+        return values.load(self.at, self.count, self.lanes)
+
+    def store(self, values: Pointer, value: Value) -> None:
+        values.store(self.at, value.broadcast(self.lanes), self.count)
+
+
+class Sweep(NamedTuple):
+    """Some channels of one segment, along the lanes. With a single channel, its rows are along the lanes."""
+
+    k: Builder
+    dtype: torch.dtype
+    start: Value
+    stop: Value
+    channels: Value | None
+    own: Cell  # this sweep's place in an array with one row for each segment
+    column: Index
+
+    @property
+    def length(self) -> Value:
+        return (self.stop - self.start).to(self.dtype)
+
+    def cell(self, row: Value) -> Cell:
+        assert self.channels is not None
+        return self.own._replace(at=row * self.channels + self.column)
+
+    def cells(self, span: tuple[Value, Value] | None = None) -> Iterator[Cell]:
+        start, stop = span or (self.start, self.stop)
+        if self.channels is None:
+            for at, count in self.k.strips(stop - start, self.own.lanes):
+                yield Cell(start + at, count, self.own.lanes)
+        else:
+            with self.k.loop(start, stop) as row:
+                yield self.cell(row)
+
+    def fold(self, combine: Callable[[Value, Value], Value], neutral: float, term: Callable[[Cell], Value]) -> Value:
+        """Combines `term` over the segment's rows."""
+        k, nothing = self.k, self.k.value(neutral, self.dtype, self.own.lanes)
+        total, rows = k.variable(nothing), _RUN * (self.own.lanes if self.channels is None else 1)
+        with k.blocks(self.start, self.stop, rows) as (start, size):
+            run = k.variable(nothing)
+            for cell in self.cells((start, start + size)):
+                value = term(cell)
+                if self.channels is None and cell.count is not None:
+                    value = where(k.first_lanes(cell.count, cell.lanes), value, nothing)
+                run.set(combine(run.get(), value))
+            total.set(combine(total.get(), run.get()))
+        return total.reduce(combine) if self.channels is None else total.get()
+
+    def sum(self, term: Callable[[Cell], Value]) -> Value:
+        return self.fold(Value.__add__, 0.0, term)
+
+    def read(self, rows: Pointer) -> Value:
+        return rows[self.own.at] if self.channels is None else self.own.load(rows)
+
+    def write(self, rows: Pointer, value: Value) -> None:
+        rows.store(self.own.at, value, self.own.count)
+
+
+def sweeps(k: Builder, dtype: torch.dtype, single: bool) -> Iterator[Sweep]:
+    """Every sweep of the running thread's tasks. A task is a run of segments and a range of channels."""
+    offsets, cuts = k.pointer("offsets", torch.int64), k.pointer("cuts", torch.int64)
+    channels, width, parts = map(k.integer, ("channels", "width", "parts"))
+    dtype, lanes = compute_dtype(dtype), k.lanes(dtype)
+    with k.tasks() as task, k.loop(cuts[task // parts], cuts[task // parts + 1]) as segment:
+        start, stop = offsets[segment], offsets[segment + 1]
+        if single:
+            yield Sweep(k, dtype, start, stop, None, Cell(segment, None, lanes), 0)
+            return
+
+        def sweep(column: Index, count: Index | None, lanes: int) -> Sweep:
+            return Sweep(k, dtype, start, stop, channels, Cell(segment * channels + column, count, lanes), column)
+
+        first = task % parts * width
+        last = minimum(first + width, channels)
+        wide_stop = last - (last - first) % (_VECTORS * lanes)
+        with k.loop(first, wide_stop, _VECTORS * lanes) as column:
+            yield sweep(column, None, _VECTORS * lanes)
+        for at, count in k.strips(last - wide_stop, lanes):
+            yield sweep(wide_stop + at, count, lanes)
+
+
+def _larger(a: Value, b: Value) -> Value:
+    return where((a > b) | a.differs(a), a, b)  # NaN wins, as in torch
+
+
+def _smaller(a: Value, b: Value) -> Value:
+    return where((a < b) | a.differs(a), a, b)
+
+
+_FOLDS = {
+    "sum": (Value.__add__, 0.0),
+    "mean": (Value.__add__, 0.0),
+    "max": (_larger, -torch.inf),
+    "min": (_smaller, torch.inf),
+}
+
+
+@kernel
+def segment_reduce(k: Builder, dtype: torch.dtype, single: bool, how: str) -> None:
+    x, out = k.pointer("x", dtype), k.pointer("out", dtype)
+    for sweep in sweeps(k, dtype, single):
+        result = sweep.fold(*_FOLDS[how], lambda cell: cell.load(x))
+        sweep.write(out, result / sweep.length if how == "mean" else result)
+
+
+@kernel
+def segment_spread(k: Builder, dtype: torch.dtype, single: bool, mean: bool) -> None:
+    """Copies each segment's row to all of its rows: the gradient of a sum or a mean."""
+    rows, out = k.pointer("rows", dtype), k.pointer("out", dtype)
+    for sweep in sweeps(k, dtype, single):
+        share = sweep.read(rows) / sweep.length if mean else sweep.read(rows)
+        for cell in sweep.cells():
+            cell.store(out, share)
+
+
+@kernel
+def segment_extreme_backward(k: Builder, dtype: torch.dtype, single: bool) -> None:
+    """Rows that tie for the extreme share its gradient equally, as in `torch.amax`."""
+    grad, x, result, out = (k.pointer(name, dtype) for name in ("grad", "x", "result", "out"))
+    for sweep in sweeps(k, dtype, single):
+        extreme = sweep.read(result)
+
+        def ties(cell: Cell, extreme: Value = extreme) -> Value:
+            return cell.load(x).equals(extreme).to(extreme.dtype)
+
+        share = sweep.read(grad) / sweep.sum(ties)
+        for cell in sweep.cells():
+            cell.store(out, ties(cell) * share)
+
+
+@kernel
+def segment_softmax(k: Builder, dtype: torch.dtype, single: bool) -> None:
+    x, out = k.pointer("x", dtype), k.pointer("out", dtype)
+    for sweep in sweeps(k, dtype, single):
+        peak = sweep.fold(*_FOLDS["max"], lambda cell: cell.load(x))
+
+        def weight(cell: Cell, peak: Value = peak) -> Value:
+            return exp(cell.load(x) - peak)
+
+        inverse = 1 / sweep.sum(weight)
+        for cell in sweep.cells():
+            cell.store(out, weight(cell) * inverse)
+
+
+@kernel
+def segment_softmax_backward(k: Builder, dtype: torch.dtype, single: bool) -> None:
+    grad, result, out = (k.pointer(name, dtype) for name in ("grad", "result", "out"))
+    for sweep in sweeps(k, dtype, single):
+        mean = sweep.sum(lambda cell: cell.load(grad) * cell.load(result))
+        for cell in sweep.cells():
+            cell.store(out, cell.load(result) * (cell.load(grad) - mean))
+
+
+@kernel
+def segment_cumsum(k: Builder, dtype: torch.dtype, single: bool, reverse: bool) -> None:
+    """Each row needs the one before, so channels are along the lanes. Sums in fp64, as torch does."""
+    x, out = k.pointer("x", dtype), k.pointer("out", dtype)
+    for sweep in sweeps(k, dtype, single=False):
+        total = k.variable(k.value(0, torch.float64, 1 if single else sweep.own.lanes))
+        with k.loop(sweep.start, sweep.stop) as row:
+            cell = sweep.cell(sweep.start + sweep.stop - 1 - row if reverse else row)
+            cell = Cell(cell.at, None, 1) if single else cell
+            total.set(total + cell.load(x).to(torch.float64))
+            cell.store(out, total.to(sweep.dtype))
+
+
+def run(generator: Generator, offsets: Offsets, out_rows: int, *constants: Hashable, **inputs: torch.Tensor) -> torch.Tensor:
+    """Launches a kernel whose inputs are checked `(rows, channels)` tensors, and returns its `out`."""
+    first = next(iter(inputs.values()))
+    channels, dtype = first.size(1), first.dtype
+    out = new_result((out_rows, channels), dtype)
+    if not out.numel():
+        return out
+    # Runs of segments with equal numbers of rows. A segment longer than a run is shared out by channel.
+    runs = min(torch.get_num_threads() * _TASKS_PER_THREAD, offsets.count)
+    cuts = np.searchsorted(offsets.array, np.arange(runs + 1) * offsets.total // runs)
+    cuts[-1] = offsets.count
+    wanted = max(offsets.longest * torch.get_num_threads() * 2 // max(offsets.total, 1), 1)
+    width = round_up(-(-channels // wanted), _COLUMN_UNIT)
+    parts = -(-channels // width)
+    generator(dtype, channels == 1, *constants).launch(
+        runs * parts,
+        2 * offsets.total * channels,
+        out=out,
+        offsets=offsets.tensor,
+        cuts=host_tensor(cuts),
+        channels=channels,
+        width=width,
+        parts=parts,
+        **{name: tensor.contiguous() for name, tensor in inputs.items()},
+    )
+    return out
