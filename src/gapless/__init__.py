@@ -1,0 +1,16 @@
+"""Never compute on zeros. The names here are the public API; submodules are internal."""
+
+from .kernels.operator import SlowPathWarning
+from .ragged import RaggedTensor, TokenBatchSampler, collate, from_packed, from_padded, pack, register_collate
+
+__version__ = "0.1.0"
+__all__ = [
+    "RaggedTensor",
+    "SlowPathWarning",
+    "TokenBatchSampler",
+    "collate",
+    "from_packed",
+    "from_padded",
+    "pack",
+    "register_collate",
+]

@@ -44,6 +44,20 @@ def write(key: str, code: bytes) -> None:
             Path(draft).unlink(missing_ok=True)
 
 
+def survey() -> tuple[int, bool]:
+    """How many kernels are stored, and whether more can be."""
+    try:
+        entries = sum(1 for _ in cache_folder().glob("*.kernel"))
+    except OSError:
+        return 0, False
+    try:
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache_folder()):
+            return entries, True
+    except OSError:
+        return entries, False
+
+
 def _path(key: str) -> Path:
     return cache_folder() / f"{key}.kernel"
 

@@ -23,7 +23,9 @@ class Pointer:
 
     def __add__(self, elements: Index) -> Pointer:
         index = self.k.value(elements, torch.int64).ir
-        return Pointer(self.k, self.k.ir.gep(self.ir, [index], source_etype=ELEMENTS[self._stored]), self.dtype)
+        return Pointer(
+            self.k, self.k.ir.gep(self.ir, [index], source_etype=ELEMENTS[self._stored]), self.dtype
+        )
 
     def __getitem__(self, at: Index) -> Value:
         return self._read(at, None, None)
@@ -56,7 +58,10 @@ class Pointer:
         if count is None or lanes is None:
             loaded = k.ir.load((self + at).ir, typ=kind, align=self.dtype.itemsize)
         else:
-            name, zeros = f"llvm.masked.load.{mangled(self._stored, lanes)}.p0", k.value(0, self._stored, lanes)
+            name, zeros = (
+                f"llvm.masked.load.{mangled(self._stored, lanes)}.p0",
+                k.value(0, self._stored, lanes),
+            )
             loaded = k.intrinsic(name, kind, self + at, self._alignment(), k.first_lanes(count, lanes), zeros)
         raw = Value(k, loaded, self._stored, lanes)
         return widen(raw, self.dtype) if self.dtype in HALVES else raw

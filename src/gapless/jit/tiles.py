@@ -114,7 +114,14 @@ def prefetch_rows(k: Builder, source: Matrix, rows: Index, columns: int) -> None
 
 @routine
 def multiply(
-    k: Builder, c: Matrix, a: Matrix, b: Matrix, rows: Index, depth: Index, columns: Index, add: bool | Pointer
+    k: Builder,
+    c: Matrix,
+    a: Matrix,
+    b: Matrix,
+    rows: Index,
+    depth: Index,
+    columns: Index,
+    add: bool | Pointer,
 ) -> None:
     """`c = a @ b` on tiles, of which `a` may be transposed. With `add`, `c += a @ b`.
 
@@ -126,7 +133,9 @@ def multiply(
     for j, vectors in _pieces(k, (columns + lanes - 1) // lanes, width):
         for i, count in _pieces(k, rows, height):
             scales = add + i if isinstance(add, Pointer) else add
-            _multiply_registers(k, c.at(i, j * lanes), a.at(i), b.at(0, j * lanes), count, depth, vectors, scales)
+            _multiply_registers(
+                k, c.at(i, j * lanes), a.at(i), b.at(0, j * lanes), count, depth, vectors, scales
+            )
 
 
 def _multiply_registers(

@@ -11,9 +11,6 @@ from llvmlite import ir
 if TYPE_CHECKING:
     from .builder import Builder
 
-Operand: TypeAlias = "Value | int | float"
-Index: TypeAlias = "Value | int"
-
 ELEMENTS: dict[torch.dtype, ir.Type] = {
     torch.float64: ir.DoubleType(),
     torch.float32: ir.FloatType(),
@@ -156,6 +153,10 @@ class Variable(Value):
         self.set(fma(a, b, self))
 
 
+Operand: TypeAlias = Value | int | float
+Index: TypeAlias = Value | int
+
+
 def unify(*operands: Operand, lanes: int | None = None) -> list[Value]:
     """The operands as values of one dtype and lane count."""
     values = [operand for operand in operands if isinstance(operand, Value)]
@@ -166,7 +167,9 @@ def unify(*operands: Operand, lanes: int | None = None) -> list[Value]:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c`, fused where the target can."""
     x, y, z = unify(a, b, c)
-    return x.like(x.k.intrinsic(f"llvm.fmuladd.{mangled(x.dtype, x.lanes)}", ir_type(x.dtype, x.lanes), x, y, z))
+    return x.like(
+        x.k.intrinsic(f"llvm.fmuladd.{mangled(x.dtype, x.lanes)}", ir_type(x.dtype, x.lanes), x, y, z)
+    )
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:

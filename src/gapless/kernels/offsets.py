@@ -31,6 +31,7 @@ class Offsets:
 
 
 _offsets_of = functools.lru_cache(maxsize=32)(Offsets)
+forget = _offsets_of.cache_clear  # with the offsets go the plans that they key
 
 
 def checked(offsets: torch.Tensor, total: int | None = None) -> Offsets:
@@ -44,7 +45,7 @@ def checked(offsets: torch.Tensor, total: int | None = None) -> Offsets:
     if total is not None and found.total != total:
         item = min(int(np.searchsorted(found.array[1:], total, side="right")), found.count - 1)
         raise ValueError(
-            f"offsets must end at the number of values, but item {item} ends at {found.array[item + 1]} "
+            f"offsets must end at the number of values, but item {max(item, 0)} ends at {found.array[item + 1]} "
             f"and there are {total} values. Pass the offsets that belong to these values."
         )
     return found

@@ -26,7 +26,15 @@ from ...jit import (
     round_up,
     where,
 )
-from ...jit.tiles import Matrix, clear_tile, load_tile, multiply, new_tile, prefetch_rows, register_tile, store_tile
+from ...jit.tiles import (
+    Matrix,
+    clear_tile,
+    load_tile,
+    multiply,
+    new_tile,
+    register_tile,
+    store_tile,
+)
 from ..dropout.cpu import Dropper
 from ..memory import new_result, unit_stride
 from ..offsets import Offsets
@@ -44,7 +52,9 @@ class Variant(NamedTuple):
 
     def __str__(self) -> str:
         dims = str(self.dim) if self.dim == self.value_dim else f"{self.dim} and {self.value_dim}"
-        return f"{self.dtype}, heads of {dims}" + ", bias" * (self.bias is not None) + ", dropout" * self.dropout
+        return (
+            f"{self.dtype}, heads of {dims}" + ", bias" * (self.bias is not None) + ", dropout" * self.dropout
+        )
 
 
 class Tiling(NamedTuple):
@@ -68,7 +78,11 @@ class Heads:
     """A `(total, heads, dim)` argument."""
 
     def __init__(self, k: Builder, name: str, dtype: torch.dtype) -> None:
-        self._data, self._row, self._head = k.pointer(name, dtype), k.integer(f"{name}_row"), k.integer(f"{name}_head")
+        self._data, self._row, self._head = (
+            k.pointer(name, dtype),
+            k.integer(f"{name}_row"),
+            k.integer(f"{name}_head"),
+        )
 
     @staticmethod
     def arguments(**tensors: torch.Tensor) -> dict[str, Any]:
@@ -92,9 +106,13 @@ class Pairs:
 
     @classmethod
     def arguments(cls, name: str, tensor: torch.Tensor) -> dict[str, Any]:
-        strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        strides = [
+            0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        ]
         strides = [*strides, 0] if tensor.dim() == 4 else [0, strides[1], 0, strides[0], strides[0]]
-        return {name: tensor} | {f"{name}_{s}": stride for s, stride in zip(cls._STRIDES, strides, strict=True)}
+        return {name: tensor} | {
+            f"{name}_{s}": stride for s, stride in zip(cls._STRIDES, strides, strict=True)
+        }
 
     def of(self, task: SimpleNamespace, head: Value) -> Matrix:
         """One head of the task's item, as (keys, queries)."""
@@ -109,11 +127,19 @@ class Attention:
     def __init__(self, k: Builder, variant: Variant, operands: int) -> None:
         self.k, self.variant, self.tiling = k, variant, tiling(k.target, variant, operands)
         self.dtype, self.lanes = compute_dtype(variant.dtype), k.lanes(variant.dtype)
-        self.query, self.key, self.value, self.out = (Heads(k, n, variant.dtype) for n in ("query", "key", "value", "out"))
-        self.heads, self.group, self.before, self.after = map(k.integer, ("heads", "group", "before", "after"))
+        self.query, self.key, self.value, self.out = (
+            Heads(k, n, variant.dtype) for n in ("query", "key", "value", "out")
+        )
+        self.heads, self.group, self.before, self.after = map(
+            k.integer, ("heads", "group", "before", "after")
+        )
         self.scale = k.real("scale", self.dtype)
         self.scores = new_tile(k, self.dtype, self.tiling.keys, self.tiling.queries)
-        self._table, self._stats, self._total = k.pointer("table", torch.int64), k.pointer("stats", self.dtype), k.integer("total")
+        self._table, self._stats, self._total = (
+            k.pointer("table", torch.int64),
+            k.pointer("stats", self.dtype),
+            k.integer("total"),
+        )
         if variant.bias is not None:
             self._bias = Pairs(k, "bias", variant.bias)
             self._bias_tile = new_tile(k, self.dtype, self.tiling.keys, self.tiling.queries)
@@ -124,7 +150,9 @@ class Attention:
     @contextmanager
     def tasks(self) -> Iterator[SimpleNamespace]:
         with self.k.tasks() as number:
-            yield SimpleNamespace(**{name: self._table[number * len(FIELDS) + i] for i, name in enumerate(FIELDS)})
+            yield SimpleNamespace(
+                **{name: self._table[number * len(FIELDS) + i] for i, name in enumerate(FIELDS)}
+            )
 
     def stats(self, row: Value, head: Value) -> tuple[Pointer, Pointer]:
         """Each query's largest score, and 1 / its sum. As one logarithm, a mask of -1e9 would swallow the sum."""
@@ -135,13 +163,17 @@ class Attention:
         """The part of keys [start, stop) that any of `count` queries from `first` on can see."""
         return maximum(start, first - self.before), minimum(stop, first + count + self.after)
 
-    def score(self, task: SimpleNamespace, head: Value, keys: Matrix, queries: Matrix, block: "Block") -> None:
+    def score(
+        self, task: SimpleNamespace, head: Value, keys: Matrix, queries: Matrix, block: "Block"
+    ) -> None:
         """Fills the tile of scores: products, plus the bias, with -inf outside the window."""
         k, scores = self.k, self.scores
         multiply(k, scores, keys, queries, block.keys, self.variant.dim, block.queries, False)
         if self.variant.bias is not None:
             bias = self._bias_tile
-            load_tile(k, bias, self._bias.of(task, head).at(block.key, block.query), block.keys, block.queries)
+            load_tile(
+                k, bias, self._bias.of(task, head).at(block.key, block.query), block.keys, block.queries
+            )
             with k.loop(0, block.keys) as j, k.loop(0, block.queries, self.lanes) as i:
                 scores.at(j).data.store(i, scores.at(j).data.load(i) + bias.at(j).data.load(i))
         lead = block.key - block.query  # how far the first key is ahead of the first query
@@ -184,7 +216,13 @@ class Block(NamedTuple):
 def attention_forward(k: Builder, variant: Variant) -> None:
     """A task's queries stay resident while blocks of keys stream past, with a running softmax."""
     a = Attention(k, variant, operands=1)
-    dim, value_dim, dtype, lanes, (tile, key_tile, resident) = variant.dim, variant.value_dim, a.dtype, a.lanes, a.tiling
+    dim, value_dim, dtype, lanes, (tile, key_tile, resident) = (
+        variant.dim,
+        variant.value_dim,
+        a.dtype,
+        a.lanes,
+        a.tiling,
+    )
     panel_rows = round_up(dim, lanes)
     panels = new_tile(k, dtype, resident // tile * panel_rows, tile)  # each tile's queries, transposed
     keys, values = new_tile(k, dtype, key_tile, dim), new_tile(k, dtype, key_tile, value_dim)
@@ -217,7 +255,10 @@ def attention_forward(k: Builder, variant: Variant) -> None:
             peaks.store(i, k.vector(-torch.inf, dtype))
             sums.store(i, k.vector(0, dtype))
 
-        with k.blocks(*a.visible(task.first, count, k.value(0, torch.int64), task.keys), key_tile) as (start, span):
+        with k.blocks(*a.visible(task.first, count, k.value(0, torch.int64), task.keys), key_tile) as (
+            start,
+            span,
+        ):
             load_tile(k, keys, a.key.at(task.key_start + start, head // a.group), span, dim)
             load_tile(k, values, a.value.at(task.key_start + start, head // a.group), span, value_dim)
             with k.blocks(0, count, tile) as (at, size):
@@ -226,7 +267,16 @@ def attention_forward(k: Builder, variant: Variant) -> None:
                     block = Block(task.first + at, size, low, high - low)
                     a.score(task, head, keys.at(low - start), panels.at(at // tile * panel_rows), block)
                     soften(row + at, head, at, block)
-                    multiply(k, outputs.at(at), a.scores.T, values.at(low - start), size, block.keys, value_dim, decays)
+                    multiply(
+                        k,
+                        outputs.at(at),
+                        a.scores.T,
+                        values.at(low - start),
+                        size,
+                        block.keys,
+                        value_dim,
+                        decays,
+                    )
 
         saved_peaks, saved_inverses = a.stats(row, head)
         for i, tail in k.strips(count, lanes):
@@ -242,13 +292,25 @@ def attention_forward(k: Builder, variant: Variant) -> None:
 def attention_backward(k: Builder, variant: Variant, bias_grad: bool) -> None:
     """Keys and their gradients stay resident while tiles of queries stream past. Weights are recomputed."""
     a = Attention(k, variant, operands=2)
-    dim, value_dim, dtype, lanes, (tile, key_tile, resident) = variant.dim, variant.value_dim, a.dtype, a.lanes, a.tiling
-    grad, key_grad, value_grad = (Heads(k, name, variant.dtype) for name in ("grad", "key_grad", "value_grad"))
+    dim, value_dim, dtype, lanes, (tile, key_tile, resident) = (
+        variant.dim,
+        variant.value_dim,
+        a.dtype,
+        a.lanes,
+        a.tiling,
+    )
+    grad, key_grad, value_grad = (
+        Heads(k, name, variant.dtype) for name in ("grad", "key_grad", "value_grad")
+    )
     query_grad = Heads(k, "query_grad", dtype)  # summed across blocks of keys, so never a half
     pair_grad = Pairs(k, "bias_grad", dtype) if bias_grad else None
     keys, key_sums = new_tile(k, dtype, resident, dim), new_tile(k, dtype, resident, dim)
     values, value_sums = new_tile(k, dtype, resident, value_dim), new_tile(k, dtype, resident, value_dim)
-    queries, query_sums, query_panel = new_tile(k, dtype, tile, dim), new_tile(k, dtype, tile, dim), new_tile(k, dtype, dim, tile)
+    queries, query_sums, query_panel = (
+        new_tile(k, dtype, tile, dim),
+        new_tile(k, dtype, tile, dim),
+        new_tile(k, dtype, dim, tile),
+    )
     grads, grad_panel = new_tile(k, dtype, tile, value_dim), new_tile(k, dtype, value_dim, tile)
     score_grads, deltas = new_tile(k, dtype, key_tile, tile), k.scratch(dtype, tile)
 
@@ -310,7 +372,10 @@ def attention_backward(k: Builder, variant: Variant, bias_grad: bool) -> None:
             is_first = start.equals(task.first)
             low = where(is_first, 0, maximum(start - a.after, 0))
             high = where(is_first, task.queries, minimum(start + span + a.before, task.queries))
-            with k.loop(key_head * a.group, (key_head + 1) * a.group) as head, k.blocks(low, high, tile) as (at, count):
+            with (
+                k.loop(key_head * a.group, (key_head + 1) * a.group) as head,
+                k.blocks(low, high, tile) as (at, count),
+            ):
                 visit(task, head, at, count, start, span)
             store_tile(k, key_grad.at(row, key_head), key_sums, span, dim)
             store_tile(k, value_grad.at(row, key_head), value_sums, span, value_dim)

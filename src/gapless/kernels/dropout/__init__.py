@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ..operator import FLOATS, Operator, require_alike
 from ...torch_private import is_transformed
+from ..operator import FLOATS, Operator, require_alike
 from . import cpu
 
 
@@ -31,5 +31,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.p = inputs[2]
 
 
-_dropout = Operator("dropout(Tensor x, Tensor seed, float p) -> Tensor", _run, lambda x, *_: x.new_empty(x.shape))
+_dropout = Operator(
+    "dropout(Tensor x, Tensor seed, float p) -> Tensor", _run, lambda x, *_: x.new_empty(x.shape)
+)
 _dropout.differentiate(_save, lambda ctx, grad: (_dropout(grad, *ctx.saved_tensors, ctx.p), None, None))

@@ -68,5 +68,7 @@ def dropout(k: Builder, dtype: torch.dtype) -> None:
 def run(x: torch.Tensor, seed: torch.Tensor, p: float) -> torch.Tensor:
     out, size = new_result(x.shape, x.dtype), x.numel()
     tasks = -(-size // (COLUMNS * _ROWS_PER_TASK))
-    dropout(x.dtype).launch(tasks, 4 * size, x=x.contiguous(), out=out, size=size, **Dropper.arguments(seed, p))
+    dropout(x.dtype).launch(
+        tasks, 4 * size, x=x.contiguous(), out=out, size=size, **Dropper.arguments(seed, p)
+    )
     return out

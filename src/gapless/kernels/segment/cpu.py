@@ -21,14 +21,14 @@ class Cell(NamedTuple):
     """One vector of a segment's values."""
 
     at: Index
-    count: Index | None
+    filled: Index | None  # how many lanes, if not all
     lanes: int
 
     def load(self, values: Pointer) -> Value:
-        return values.load(self.at, self.count, self.lanes)
+        return values.load(self.at, self.filled, self.lanes)
 
     def store(self, values: Pointer, value: Value) -> None:
-        values.store(self.at, value.broadcast(self.lanes), self.count)
+        values.store(self.at, value.broadcast(self.lanes), self.filled)
 
 
 class Sweep(NamedTuple):
@@ -59,7 +59,9 @@ class Sweep(NamedTuple):
             with self.k.loop(start, stop) as row:
                 yield self.cell(row)
 
-    def fold(self, combine: Callable[[Value, Value], Value], neutral: float, term: Callable[[Cell], Value]) -> Value:
+    def fold(
+        self, combine: Callable[[Value, Value], Value], neutral: float, term: Callable[[Cell], Value]
+    ) -> Value:
         """Combines `term` over the segment's rows."""
         k, nothing = self.k, self.k.value(neutral, self.dtype, self.own.lanes)
         total, rows = k.variable(nothing), _RUN * (self.own.lanes if self.channels is None else 1)
@@ -67,8 +69,8 @@ class Sweep(NamedTuple):
             run = k.variable(nothing)
             for cell in self.cells((start, start + size)):
                 value = term(cell)
-                if self.channels is None and cell.count is not None:
-                    value = where(k.first_lanes(cell.count, cell.lanes), value, nothing)
+                if self.channels is None and cell.filled is not None:
+                    value = where(k.first_lanes(cell.filled, cell.lanes), value, nothing)
                 run.set(combine(run.get(), value))
             total.set(combine(total.get(), run.get()))
         return total.reduce(combine) if self.channels is None else total.get()
@@ -80,7 +82,7 @@ class Sweep(NamedTuple):
         return rows[self.own.at] if self.channels is None else self.own.load(rows)
 
     def write(self, rows: Pointer, value: Value) -> None:
-        rows.store(self.own.at, value, self.own.count)
+        rows.store(self.own.at, value, self.own.filled)
 
 
 def sweeps(k: Builder, dtype: torch.dtype, single: bool) -> Iterator[Sweep]:
@@ -95,7 +97,9 @@ def sweeps(k: Builder, dtype: torch.dtype, single: bool) -> Iterator[Sweep]:
             return
 
         def sweep(column: Index, count: Index | None, lanes: int) -> Sweep:
-            return Sweep(k, dtype, start, stop, channels, Cell(segment * channels + column, count, lanes), column)
+            return Sweep(
+                k, dtype, start, stop, channels, Cell(segment * channels + column, count, lanes), column
+            )
 
         first = task % parts * width
         last = minimum(first + width, channels)
@@ -191,7 +195,9 @@ def segment_cumsum(k: Builder, dtype: torch.dtype, single: bool, reverse: bool) 
             cell.store(out, total.to(sweep.dtype))
 
 
-def run(generator: Generator, offsets: Offsets, out_rows: int, *constants: Hashable, **inputs: torch.Tensor) -> torch.Tensor:
+def run(
+    generator: Generator, offsets: Offsets, out_rows: int, *constants: Hashable, **inputs: torch.Tensor
+) -> torch.Tensor:
     """Launches a kernel whose inputs are checked `(rows, channels)` tensors, and returns its `out`."""
     first = next(iter(inputs.values()))
     channels, dtype = first.size(1), first.dtype

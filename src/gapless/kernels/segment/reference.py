@@ -8,7 +8,9 @@ EMPTY = {"sum": 0.0, "mean": torch.nan, "max": -torch.inf, "min": torch.inf}
 
 def reduce(values: torch.Tensor, offsets: torch.Tensor, how: str) -> torch.Tensor:
     empty = values.new_full((1, values.size(1)), EMPTY[how])
-    rows = [_REDUCTIONS[how](part, 0, keepdim=True) if len(part) else empty for part in _split(values, offsets)]
+    rows = [
+        _REDUCTIONS[how](part, 0, keepdim=True) if len(part) else empty for part in _split(values, offsets)
+    ]
     return torch.cat([values[:0], *rows])
 
 
@@ -23,7 +25,9 @@ def softmax(values: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
 
 
 def cumsum(values: torch.Tensor, offsets: torch.Tensor, reverse: bool) -> torch.Tensor:
-    parts = (part.flip(0).cumsum(0).flip(0) if reverse else part.cumsum(0) for part in _split(values, offsets))
+    parts = (
+        part.flip(0).cumsum(0).flip(0) if reverse else part.cumsum(0) for part in _split(values, offsets)
+    )
     return torch.cat([values[:0], *parts])
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks beside the fastest peers. See docs/benchmarks.md."""

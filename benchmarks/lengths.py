@@ -1,0 +1,46 @@
+"""Real lengths, in words, from shuffled batches of real text."""
+
+import random
+from pathlib import Path
+
+
+def occupancy(*batches: list[int]) -> float:
+    return sum(map(sum, batches)) / sum(len(batch) * max(batch) for batch in batches)
+
+
+def sentence_pairs(data: Path, wanted: float = 0.2, batch: int = 256) -> tuple[list[int], list[int]]:
+    """The first shuffled batch of IWSLT'15 pairs in which both sides are within half a point of `wanted`."""
+    folder = data / "text" / "iwslt15-en-vi"
+    sides = [
+        [n for year in (2012, 2013) for n in _words(folder / f"tst{year}.{language}")]
+        for language in ("en", "vi")
+    ]
+    pairs, rng = list(zip(*sides, strict=True)), random.Random(0)
+    for _ in range(10_000):
+        source, target = map(list, zip(*rng.sample(pairs, batch), strict=True))
+        if max(abs(occupancy(side) - wanted) for side in (source, target)) < 0.005:
+            return source, target
+    raise ValueError(f"no batch of {batch} sentences has an occupancy of {wanted:.0%}.")
+
+
+def reviews(data: Path, batch: int = 32) -> list[int]:
+    """Of 101 shuffled batches of whole IMDB reviews, the one with the median occupancy."""
+    lengths, rng = _review_lengths(data), random.Random(0)
+    return sorted((rng.sample(lengths, batch) for _ in range(101)), key=occupancy)[50]
+
+
+def documents(data: Path, longest: int = 8192) -> list[int]:
+    """Runs of 1, 2, 4, ... reviews joined into one document each, the last cut to `longest`."""
+    lengths, found = _review_lengths(data), [0]
+    while found[-1] < longest:
+        count = 2 ** (len(found) - 1)
+        found.append(min(sum(lengths[count : 2 * count]), longest))
+    return found[1:]
+
+
+def _review_lengths(data: Path) -> list[int]:
+    return [count - 1 for count in _words(data / "text" / "imdb" / "reviews.tsv")[1:]]  # less the label
+
+
+def _words(path: Path) -> list[int]:
+    return [len(line.split()) for line in path.read_text(encoding="utf-8").rstrip("\n").split("\n")]

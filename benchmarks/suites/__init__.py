@@ -1,0 +1,1 @@
+"""Each file has `CASES`, a dict of functions from a `Context` to a `Case`, and runs in under ten minutes."""

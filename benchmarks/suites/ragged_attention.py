@@ -1,0 +1,79 @@
+"""Attention alone, against a loop of torch's own over the items."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import gapless as gl
+from gapless.kernels import offsets
+
+from ..harness import OURS, Case, Contender, Context, Results, Target, speedup
+from ..lengths import documents, reviews, sentence_pairs
+from ..transformer import gemm_rate
+
+HEADS, DIM = 8, 64
+LENGTHS = {"sentences": lambda data: sentence_pairs(data)[0], "reviews": reviews, "documents": documents}
+
+
+def attention(context: Context, text: str, goal: float, backward: bool, **options: Any) -> Case:
+    """Both start and end with packed `(total, heads, dim)` tensors, as projections give and take them."""
+    lengths = LENGTHS[text](context.data)
+    *inputs, seed = (
+        torch.randn(sum(lengths), HEADS, DIM, device=context.device, requires_grad=backward) for _ in range(4)
+    )
+    bounds = torch.tensor([0, *lengths]).cumsum(0)
+
+    def loop() -> torch.Tensor:
+        items = zip(*(x.split(lengths) for x in inputs), strict=True)
+        results = [
+            F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in item), **options)
+            for item in items
+        ]
+        return torch.cat([result[0].transpose(0, 1) for result in results])
+
+    def ragged() -> torch.Tensor:
+        offsets.forget()  # every batch is new in real use, so checking and planning count
+        batches = (gl.from_packed(x, bounds).transpose(1, 2) for x in inputs)
+        return F.scaled_dot_product_attention(*batches, **options).values()
+
+    def contender(forward: Any) -> Contender:
+        def run() -> list[torch.Tensor]:
+            output = forward()
+            return [output, *torch.autograd.grad(output, inputs, seed)] if backward else [output]
+
+        return Contender(run, None if "dropout_p" in options else list)
+
+    def share_of_gemm(results: Results) -> float:
+        products = (7 if backward else 2) / (
+            2 if "is_causal" in options else 1
+        )  # backward recomputes the scores
+        return (
+            sum(n * n for n in lengths)
+            * HEADS
+            * 2
+            * DIM
+            * products
+            / results[OURS].seconds
+            / gemm_rate(context.device)
+        )
+
+    note = f"{len(lengths)} items of up to {max(lengths):,} tokens, {sum(lengths):,} in all; {HEADS} heads of {DIM}."
+    targets = [
+        speedup("loop", goal),
+        *[Target("share of the GEMM rate", share_of_gemm, 0.8)] * (text == "documents"),
+    ]
+    return Case(note, {"loop": partial(contender, loop), OURS: partial(contender, ragged)}, targets)
+
+
+CASES = {
+    f"attention on {text}, {name}": partial(attention, text=text, goal=goal, **options)
+    for text, plain in (("sentences", 2.5), ("reviews", 1), ("documents", 1))
+    for name, goal, options in (
+        ("forward", plain, {"backward": False}),
+        ("forward and backward", plain, {"backward": True}),
+        ("causal, forward and backward", plain, {"backward": True, "is_causal": True}),
+        ("dropout 0.1, forward and backward", max(plain, 2), {"backward": True, "dropout_p": 0.1}),
+    )
+}

@@ -1,0 +1,40 @@
+"""`gapless doctor`: what gapless finds on this machine, and whether a kernel works."""
+
+import importlib.metadata
+import platform
+
+import llvmlite.binding as llvm
+import torch
+import torch.nn.functional as F
+from rich.console import Console
+
+from ..jit import cache, current_target, runnable_targets, threads
+from ..measure import seconds
+from ..ragged import pack
+
+
+def doctor(console: Console) -> int:
+    target, accelerator = current_target(), torch.accelerator.current_accelerator(check_available=True)
+    taken, error = seconds(_attention_error)
+    entries, writable = cache.survey()
+    sound = error < 1e-4
+    facts = {
+        "versions": f"Python {platform.python_version()}, torch {torch.__version__}, llvmlite {importlib.metadata.version('llvmlite')}",
+        "target": f"{target.name} ({target.triple}, tuned for {target.tuned_for}); can run {', '.join(runnable_targets())}",
+        "vectors": f"{target.registers} registers of {target.vector_bytes * 8} bits; L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB",
+        "threads": f"{torch.get_num_threads()}, on {threads.runtime_name()}",
+        "CPU back end": f"generated code, LLVM {'.'.join(map(str, llvm.llvm_version_info))}",
+        "GPU back end": f"{accelerator}: plain torch, no kernels" if accelerator else "no GPU found",
+        "cache": f"{cache.cache_folder()} ({entries} kernels{'' if writable else '; not writable, so each run compiles'})",
+        "check": f"attention {'ok' if sound else 'WRONG'}: differs from torch by {error:.1e}; took {taken:.2f} s",
+    }
+    for name, fact in facts.items():
+        console.print(f"{name:<14}{fact}", soft_wrap=True)
+    return 0 if sound else 1
+
+
+def _attention_error() -> float:
+    items = [torch.randn(length, 4, 64) for length in (3, 0, 130, 41)]
+    x = pack(items).transpose(1, 2)
+    alone = [F.scaled_dot_product_attention(*[item.transpose(0, 1)] * 3).transpose(0, 1) for item in items]
+    return (F.scaled_dot_product_attention(x, x, x).values() - torch.cat(alone)).abs().max().item()

@@ -1,0 +1,43 @@
+"""Reads text files as people really save them."""
+
+import codecs
+import re
+import unicodedata
+from pathlib import Path
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank, stripped and in composed form."""
+    try:
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise OSError(f"cannot read {path}: {error.strerror}.") from None
+    if text is None or _CONTROL.search(text):
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
+    lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text) if line.strip()]
+    if not lines:
+        raise ValueError(f"{path} has no text. It needs one example a line.")
+    return lines
+
+
+def _decode(data: bytes) -> str | None:
+    encodings = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)][:1]
+    if not encodings and b"\0" in data:  # UTF-16 with no mark: spaces and line ends have a zero high byte
+        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return None

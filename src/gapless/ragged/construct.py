@@ -1,0 +1,128 @@
+"""The ways to make a ragged batch."""
+
+import operator
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from ..kernels.offsets import Integers, checked
+from .form import BATCH, STATIC, Form
+from .layout import Layout, on_device
+from .tensor import RaggedTensor, mark, stored
+
+
+def pack(items: Iterable[torch.Tensor], ragged_dims: int | Sequence[int] | None = None) -> RaggedTensor:
+    """Copies tensors of one rank into a batch of shape `(batch, ...)`. Differentiable.
+
+    Args:
+        items: tensors of one rank, dtype and device.
+        ragged_dims: the items' dims that are ragged; the others must match. By default dim 0, even if all
+            its sizes are equal, and every other dim whose sizes differ.
+    """
+    items = list(items)
+    _require_alike(items)
+    rank, sizes = items[0].dim(), np.array([item.shape for item in items], dtype=np.int64)
+    differing = np.flatnonzero((sizes != sizes[0]).any(axis=0)).tolist()
+    ragged = sorted({0, *differing}) if ragged_dims is None else _named_dims(ragged_dims, rank)
+    for dim in set(differing) - set(ragged):
+        item = int(np.argmax(sizes[:, dim] != sizes[0, dim]))
+        raise ValueError(
+            f"cannot pack with ragged_dims={ragged_dims}: in dim {dim}, item {item} has size {sizes[item, dim]} "
+            f"and item 0 has {sizes[0, dim]}. Add {dim} to ragged_dims."
+        )
+    if ragged != [0]:
+        order = ragged + [dim for dim in range(rank) if dim not in ragged]
+        items = [item.permute(order).flatten(0, len(ragged) - 1) for item in items]
+    dims = (BATCH, *(ragged.index(dim) if dim in ragged else STATIC for dim in range(rank)))
+    return mark(torch.cat(items), Form(Layout.of(*sizes.T[ragged]), dims))
+
+
+def from_padded(padded: torch.Tensor, lengths: torch.Tensor | Sequence[int]) -> RaggedTensor:
+    """Copies the real part of a `(batch, length, ...)` tensor. Differentiable.
+
+    Args:
+        padded: the dense batch.
+        lengths: `(batch,)` lengths of right-padded items; or `(batch, n)` lengths for its first `n` dims after
+            the batch; or a boolean `(batch, length)` mask that is True at the real positions, wherever they are.
+    """
+    _require_dense("padded", padded, rank=2)
+    given = lengths.numpy(force=True) if isinstance(lengths, torch.Tensor) else np.asarray(lengths)
+    if given.dtype == np.bool_:
+        if given.shape != padded.shape[:2]:
+            raise ValueError(
+                f"the mask has shape {given.shape}, but the batch needs {tuple(padded.shape[:2])}."
+            )
+        layout, (items, *positions) = Layout.of(given.sum(axis=1)), np.nonzero(given)
+    else:
+        layout = Layout.of(*_checked_lengths(given, padded.shape).T)
+        items, positions = layout.cells
+    if padded.is_contiguous():
+        places = (
+            np.ravel_multi_index((items, *positions), padded.shape[: 1 + layout.axes])
+            if len(items)
+            else items
+        )
+        values = padded.flatten(0, layout.axes).index_select(0, on_device(places, padded.device))
+    else:
+        values = padded[tuple(on_device(index, padded.device) for index in (items, *positions))]
+    return mark(values, Form.standard(layout, values.dim() - 1))
+
+
+def from_packed(values: torch.Tensor, offsets: torch.Tensor | Sequence[int]) -> RaggedTensor:
+    """Views `(total, ...)` values as a batch in which item `i` is `values[offsets[i]:offsets[i + 1]]`."""
+    _require_dense("values", values, rank=1)
+    layout = Layout.of(checked(torch.as_tensor(offsets, device="cpu"), len(values)).lengths)
+    return mark(stored(values), Form.standard(layout, values.dim() - 1))
+
+
+def _require_dense(name: str, tensor: object, rank: int) -> None:
+    if not isinstance(tensor, torch.Tensor) or isinstance(tensor, RaggedTensor):
+        raise TypeError(f"{name} must be a dense tensor, not a {type(tensor).__name__}.")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not a nested or sparse one.")
+    if tensor.dim() < rank:
+        raise ValueError(f"{name} needs at least {rank} dims, but has shape {tuple(tensor.shape)}.")
+
+
+def _require_alike(items: list[torch.Tensor]) -> None:
+    if not items:
+        raise ValueError(
+            "cannot pack no items: their shape and dtype are unknown. Use from_packed(values, [0])."
+        )
+    first = items[0]
+    for number, item in enumerate(items):
+        _require_dense(f"item {number}", item, rank=0 if number else 1)
+        for trait in ("ndim", "dtype", "device"):
+            if getattr(item, trait) != getattr(first, trait):
+                raise ValueError(
+                    f"cannot pack items of different {'rank' if trait == 'ndim' else trait}: item {number} has "
+                    f"{getattr(item, trait)} (shape {tuple(item.shape)}) and item 0 has {getattr(first, trait)} "
+                    f"(shape {tuple(first.shape)}). Convert them first."
+                )
+
+
+def _named_dims(dims: int | Sequence[int], rank: int) -> list[int]:
+    listed = [operator.index(dim) for dim in (dims if isinstance(dims, Iterable) else [dims])]
+    if not listed or not all(-rank <= dim < rank for dim in listed):
+        raise ValueError(f"ragged_dims must name at least one of the items' {rank} dims, not {dims}.")
+    return sorted({dim % rank for dim in listed})
+
+
+def _checked_lengths(given: np.ndarray, shape: torch.Size) -> Integers:
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(
+            f"lengths must be integers or a boolean mask, not {given.dtype}. For a mask, use .bool()."
+        )
+    if given.shape == shape[:2] and given.size and set(np.unique(given)) <= {0, 1}:
+        raise TypeError("lengths looks like a mask of zeros and ones. Pass mask.bool().")
+    lengths = (given[:, None] if given.ndim == 1 else given).astype(np.int64)
+    if lengths.ndim != 2 or len(lengths) != shape[0] or not 0 < lengths.shape[1] < len(shape):
+        raise ValueError(
+            f"lengths of shape {given.shape} don't fit a batch of shape {tuple(shape)}: give one for each item."
+        )
+    for item, axis in np.argwhere((lengths < 0) | (lengths > shape[1 : 1 + lengths.shape[1]])):
+        raise ValueError(
+            f"item {item} has length {lengths[item, axis]}, outside 0 to the padded size {shape[1 + axis]}."
+        )
+    return lengths

@@ -1,0 +1,56 @@
+"""The table that gives each torch function its rule for ragged batches."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+import torch.nn.functional as F
+
+Op: TypeAlias = Callable[..., Any]
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+# A rule takes the op and the op's arguments. It returns NotImplemented to have the op run item by item.
+RULES: dict[Op, Callable[..., Any]] = {}
+_NAMESPACES = [(space, frozenset(dir(space))) for space in (torch, torch.Tensor, F, torch.special)]
+
+
+def rule(*ops: Op | str) -> Callable[[Rule], Rule]:
+    """Registers a rule. A string holds names, each of which stands for all its spellings (see `named`)."""
+
+    def register(function: Rule) -> Rule:
+        for entry in ops:
+            for op in named(entry) if isinstance(entry, str) else [entry]:
+                RULES[op] = function
+        return function
+
+    return register
+
+
+def named(names: str) -> list[Op]:
+    """The functions and methods with these names in `torch`, `Tensor`, `F` and `torch.special`."""
+    found = (getattr(space, name) for name in names.split() for space, known in _NAMESPACES if name in known)
+    return [op for op in found if callable(op) and not isinstance(op, type)]
+
+
+def getters(names: str) -> list[Op]:
+    """What `__torch_function__` is given when one of these attributes of a tensor is read."""
+    return [getattr(torch.Tensor, name).__get__ for name in names.split() if hasattr(torch.Tensor, name)]
+
+
+def setters(names: str) -> list[Op]:
+    return [getattr(torch.Tensor, name).__set__ for name in names.split() if hasattr(torch.Tensor, name)]
+
+
+def name_of(op: Op) -> str:
+    name = getattr(op, "__name__", repr(op))
+    return (
+        getattr(getattr(op, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
+    )
+
+
+def mixes_items(op: Op | str, how: str) -> ValueError:
+    """The error for an op that has no meaning on a ragged batch."""
+    return ValueError(
+        f"{op if isinstance(op, str) else name_of(op)} {how}.\n"
+        "Call .padded() to get a dense batch, or .unbind() to get the items."
+    )

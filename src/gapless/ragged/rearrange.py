@@ -1,0 +1,83 @@
+"""Moves a batch's rows, and turns dims from static to ragged and back."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from ..kernels.offsets import Integers
+from .align import expanded
+from .form import BATCH, STATIC, Form
+from .layout import Layout, on_device
+from .tensor import RaggedTensor, in_order, mark, stored
+
+
+def take_rows(x: RaggedTensor, rows: Integers) -> torch.Tensor:
+    values = stored(x)
+    return values.index_select(0, on_device(rows, values.device))
+
+
+def remap(
+    x: RaggedTensor, dim: int, lengths: Integers, source: Callable[[Integers, Integers], Integers]
+) -> RaggedTensor:
+    """Gives ragged `dim` new lengths. Position `p` of item `i` comes from position `source(i, p)`."""
+    old, dims = x._form
+    new = old.resized(dims[dim], lengths)
+    items, positions = new.cells
+    origins = [source(items, p) if axis == dims[dim] else p for axis, p in enumerate(positions)]
+    return mark(take_rows(x, old.rows(items, origins)), Form(new, dims))
+
+
+def take_items(x: RaggedTensor, items: Integers) -> RaggedTensor:
+    """The batch of these items. Consecutive items are a view."""
+    old, dims = x._form
+    new = Layout.of(*old.sizes[items].T)
+    if len(items) and (np.diff(items) == 1).all():
+        return mark(stored(x).narrow(0, int(old.starts[items[0]]), new.total), Form(new, dims))
+    return mark(take_rows(x, old.rows(items[new.cells[0]], new.cells[1])), Form(new, dims))
+
+
+def without_axes(values: torch.Tensor, layout: Layout, dims: Sequence[int]) -> torch.Tensor:
+    """Wraps `(rows, *static)` values whose `dims` name only some axes of `layout`. With none, it is dense."""
+    kept = sorted(kind for kind in dims if kind >= 0)
+    if not kept:
+        return values.movedim(0, list(dims).index(BATCH))
+    return mark(
+        values, Form(layout.select(kept), tuple(kept.index(kind) if kind >= 0 else kind for kind in dims))
+    )
+
+
+def make_static(x: RaggedTensor, dim: int, size: int) -> torch.Tensor:
+    """The same values with ragged `dim`, in which every item has length `size`, as a static dim."""
+    layout, dims = x._form
+    others = [axis for axis in range(layout.axes) if axis != dims[dim]]
+    x = in_order(x, (*others, dims[dim]))
+    rows = layout.select(others).total if others else layout.batch
+    values = stored(x).unflatten(0, (rows, size)).movedim(1, x._form.stored_dim(dim))
+    return without_axes(values, x._form.layout, (*x._form.dims[:dim], STATIC, *x._form.dims[dim + 1 :]))
+
+
+def make_ragged(x: torch.Tensor, dims: Sequence[int], batch_dim: int = 0) -> RaggedTensor:
+    """The same values with `dims` ragged too, and all ragged axes in their visible order.
+
+    A dense tensor's batch is its `batch_dim`.
+    """
+    if not isinstance(x, RaggedTensor):
+        ragged = sorted(dims)
+        layout = Layout.of(*(np.full(x.size(batch_dim), x.size(dim)) for dim in ragged))
+        kinds = tuple(
+            BATCH if d == batch_dim else ragged.index(d) if d in ragged else STATIC for d in range(x.dim())
+        )
+        form = Form(layout, kinds)
+        return mark(stored(x.permute(form.dense_order()).flatten(0, len(ragged))), form)
+    old, kinds = x._form
+    ragged = sorted({*dims, *(dim for dim, kind in enumerate(kinds) if kind >= 0)})
+    if len(ragged) == old.axes:
+        return in_order(x, x._form.axes)
+    lengths = [
+        old.lengths(kinds[dim]) if kinds[dim] >= 0 else np.full(old.batch, x.size(dim)) for dim in ragged
+    ]
+    form = Form(
+        Layout.of(*lengths), tuple(ragged.index(d) if d in ragged else kind for d, kind in enumerate(kinds))
+    )
+    return mark(expanded("rearrange", x, form), form)

@@ -1,0 +1,104 @@
+"""Autograd's graph is that of the packed values. These rules give gradients their ragged form."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from ...torch_private import as_plain_tensors
+from ..align import expanded, require_form
+from ..dispatch import Op, getters, rule, setters
+from ..flattened import Flattened
+from ..form import Form
+from ..tensor import RaggedTensor, mark, stored
+
+_PACKED = (RaggedTensor, Flattened)
+
+
+def _like(grad: torch.Tensor | None, x: Any) -> torch.Tensor | None:
+    """The packed gradient of `x` in the form of `x`."""
+    return mark(stored(grad), x._form) if grad is not None and isinstance(x, RaggedTensor) else grad
+
+
+def _packed(grad: Any, form: Form | None) -> Any:
+    """A gradient that is ragged, padded or packed already, as a packed one."""
+    if form is None or grad is None:
+        return grad
+    if isinstance(grad, RaggedTensor):
+        require_form("use as gradients", form, grad)
+    return expanded("use as a gradient", grad, form) if grad.dim() == len(form.dims) else grad
+
+
+def _listed(tensors: Any, count: int = 1) -> list[Any]:
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors] * count
+
+
+def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
+    """Plain stand-ins. Disabling the subclass instead would also disable it in hooks and recomputation."""
+    outputs = _listed(outputs)
+    pairs = zip(outputs, _listed(grads, len(outputs)), strict=True)
+    packed = [_packed(grad, getattr(out, "_form", None)) for out, grad in pairs]
+    with torch.enable_grad():
+        return [stored(out) if isinstance(out, _PACKED) else out for out in outputs], packed
+
+
+def _edges(inputs: Any) -> list[Any]:
+    with as_plain_tensors():
+        return [get_gradient_edge(x) if isinstance(x, _PACKED) else x for x in _listed(inputs)]
+
+
+@rule(torch.autograd.backward, torch.Tensor.backward)
+def backward(
+    op: Op, tensors: Any, gradient: Any = None, grad_tensors: Any = None, inputs: Any = None, **kwargs: Any
+) -> None:
+    roots = _roots(tensors, grad_tensors if gradient is None else gradient)
+    for x in _listed(inputs):
+        if isinstance(x, _PACKED) and not x.is_leaf:
+            x.retain_grad()
+    torch.autograd.backward(*roots, inputs=None if inputs is None else _edges(inputs), **kwargs)
+
+
+@rule(torch.autograd.grad)
+def grad(op: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> tuple[Any, ...]:
+    zeros = kwargs.pop("materialize_grads", False)
+    roots, seeds = _roots(outputs, grad_outputs)
+    grads = op(roots, _edges(inputs), seeds, **kwargs)
+    pairs = zip(grads, _listed(inputs), strict=True)
+    return tuple(torch.zeros_like(x) if found is None and zeros else _like(found, x) for found, x in pairs)
+
+
+@rule(*getters("grad _grad"))
+def read_grad(op: Op, x: RaggedTensor) -> torch.Tensor | None:
+    with as_plain_tensors():
+        return _like(op(x), x)
+
+
+@rule(*setters("grad _grad data"))
+def assign(op: Op, x: torch.Tensor, value: torch.Tensor | None) -> None:
+    if not isinstance(x, RaggedTensor):
+        raise TypeError("a dense tensor can't hold a ragged one as its data or gradient. Use .padded().")
+    packed = _packed(value, x._form)
+    with as_plain_tensors():
+        if packed is not None and (packed.dim(), len(packed)) != (x.dim(), len(x)):
+            raise ValueError(
+                f"cannot assign packed values of shape {tuple(packed.shape)} to ones of {tuple(x.shape)}."
+            )
+        op(x, packed)
+
+
+@rule("register_hook")
+def register_hook(op: Op, x: RaggedTensor, hook: Callable[[Any], Any]) -> Any:
+    form = x._form  # not `x`, which its own hook would keep alive
+
+    def on_packed(grad: torch.Tensor | None) -> torch.Tensor | None:
+        return _packed(hook(None if grad is None else mark(stored(grad), form)), form)
+
+    with as_plain_tensors():
+        return op(x, on_packed)
+
+
+@rule("requires_grad_ retain_grad detach_ share_memory_ register_post_accumulate_grad_hook")
+def on_itself(op: Op, *args: Any, **kwargs: Any) -> Any:
+    with as_plain_tensors():
+        return op(*args, **kwargs)

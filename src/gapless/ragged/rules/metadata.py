@@ -1,0 +1,79 @@
+"""What a ragged tensor says about itself, and conversions out of it."""
+
+from typing import Any
+
+import torch
+
+from ...torch_private import as_plain_tensors, mask_is_left_aligned
+from ..dispatch import Op, getters, mixes_items, rule, setters
+from ..tensor import RaggedTensor, items_of, shape_of, stored
+
+_ATTRIBUTES = (
+    "dtype device layout requires_grad grad_fn is_leaf retains_grad output_nr itemsize nbytes name names is_cpu "
+    "is_cuda is_meta is_mps is_xpu is_xla is_nested is_sparse is_sparse_csr is_mkldnn is_quantized grad_dtype "
+    "_base _version _backward_hooks _post_accumulate_grad_hooks _cdata"
+)
+_QUESTIONS = (
+    "is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_shared element_size "
+    "get_device data_ptr storage_offset untyped_storage numel nelement has_names _is_view _is_zerotensor "
+    "record_stream result_type __dir__ __bool__ __int__ __float__ __index__ __complex__ item is_nonzero __contains__"
+)
+
+
+@rule(*getters(_ATTRIBUTES), *setters(_ATTRIBUTES), _QUESTIONS)
+def of_values(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """The packed values have the same answer. `numel` counts real elements."""
+    with as_plain_tensors():
+        return op(*args, **kwargs)
+
+
+@rule("is_contiguous")
+def is_contiguous(op: Op, x: RaggedTensor, memory_format: Any = None) -> bool:
+    return stored(x).is_contiguous()
+
+
+@rule(*getters("shape"), torch.Tensor.size)
+def size(op: Op, x: RaggedTensor, dim: int | None = None) -> Any:
+    return shape_of(x) if dim is None else shape_of(x)[x._form.dim(dim)]
+
+
+@rule(*getters("ndim"), "dim ndimension")
+def rank(op: Op, x: RaggedTensor) -> int:
+    return len(x._form.dims)
+
+
+@rule("__len__")
+def length(op: Op, x: RaggedTensor) -> int:
+    return int(shape_of(x)[0])
+
+
+@rule("is_same_size")
+def is_same_size(op: Op, x: torch.Tensor, other: torch.Tensor) -> bool:
+    if not (isinstance(x, RaggedTensor) and isinstance(other, RaggedTensor)) or x.shape != other.shape:
+        return False
+    return x._form.batch_dim == other._form.batch_dim and torch.equal(x.lengths(), other.lengths())
+
+
+@rule("equal allclose")
+def compare(op: Op, x: torch.Tensor, other: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    if op in (torch.equal, torch.Tensor.equal):
+        return is_same_size(op, x, other) and bool((x == other).all())
+    return bool(torch.isclose(x, other, *args, **kwargs).all())
+
+
+@rule("tolist")
+def tolist(op: Op, x: RaggedTensor) -> list[Any]:
+    """Nested lists of the items' own lengths."""
+    if x._form.batch_dim:
+        raise mixes_items(op, "needs the batch dim first")
+    return [item.tolist() for item in items_of(x)]
+
+
+@rule("numpy __array__ __dlpack__ stride as_strided as_strided_ resize_ resize_as_ set_ to_sparse to_dense")
+def no_dense_memory(op: Op, *args: Any, **kwargs: Any) -> Any:
+    raise mixes_items(op, "needs a batch laid out densely in memory, which a ragged one is not")
+
+
+@rule(mask_is_left_aligned)
+def decline_nested_fast_path(op: Op, *args: Any) -> bool:
+    return False

@@ -1,0 +1,79 @@
+"""Ops that read only static dims. They see the packed values as one long sequence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...torch_private import as_plain_tensors
+from ..dispatch import Op, mixes_items, rule
+from ..form import BATCH, STATIC, Form
+from ..tensor import RaggedTensor, mark, stored
+from ..trees import leaves, mapped
+
+
+def on_tail(op: Op, x: torch.Tensor, tail: int, *args: Any, **kwargs: Any) -> Any:
+    """Runs an op that reads the last `tail` dims of its first operand, and may replace them with others."""
+    if not isinstance(x, RaggedTensor) or any(isinstance(a, RaggedTensor) for a in (*args, *kwargs.values())):
+        return NotImplemented
+    form = x._form
+    if form.static_tail < tail:
+        if BATCH in form.dims[-tail:]:
+            raise mixes_items(op, f"reads the last {tail} dims, and so across the items of the batch")
+        return NotImplemented
+    with as_plain_tensors():
+        result, rank = op(x, *args, **kwargs), x.dim()
+    return mapped(lambda part: mark(part, _with_tail(form, part.dim() - rank)), result)
+
+
+def _with_tail(form: Form, more: int) -> Form:
+    rank = len(form.dims)
+    return form.spliced(rank + min(more, 0), rank, max(more, 0)) if more else form
+
+
+@rule(F.linear)
+def linear(op: Op, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    result = on_tail(op, x, 1, weight, bias)
+    if result is NotImplemented:
+        result = x @ (weight.mT if weight.dim() > 1 else weight)
+        return result if bias is None else result + bias
+    return result
+
+
+@rule("layer_norm rms_norm")
+def normalise(op: Op, x: torch.Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+    return on_tail(op, x, len(normalized_shape), normalized_shape, *args, **kwargs)
+
+
+@rule(F.embedding, F.one_hot, torch.view_as_real)
+def append_dim(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return on_tail(op, x, 0, *args, **kwargs)
+
+
+@rule(torch.view_as_complex)
+def view_as_complex(op: Op, x: RaggedTensor) -> Any:
+    return on_tail(op, x, 1)
+
+
+@rule("det logdet slogdet inverse matrix_exp matrix_power pinverse")
+def on_matrices(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(leaf, torch.Tensor) for leaf in leaves((args, kwargs))):
+        return NotImplemented
+    return on_tail(op, x, 2, *args, **kwargs)
+
+
+def along_static(op: Op, x: RaggedTensor, dim: int, *args: Any, **kwargs: Any) -> Any:
+    """Runs `op(values, *args, dim=..., **kwargs)` for an op that keeps the rank, if `dim` is static."""
+    form = x._form
+    dim = form.dim(dim)
+    if form.dims[dim] == BATCH:
+        raise mixes_items(op, f"along dim {dim} would mix the items of the batch")
+    if form.dims[dim] != STATIC:
+        return NotImplemented
+    return mapped(lambda part: mark(part, form), op(stored(x), *args, dim=form.stored_dim(dim), **kwargs))
+
+
+@rule("glu cumprod cummax cummin logcumsumexp")
+def along(op: Op, x: RaggedTensor, dim: int = -1, **kwargs: Any) -> Any:
+    return along_static(op, x, dim, **kwargs)

@@ -1,0 +1,152 @@
+"""Ops that treat each element alone."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...kernels.dropout import dropout
+from ...torch_private import as_plain_tensors
+from ..align import align, expanded
+from ..dispatch import Op, getters, mixes_items, name_of, rule
+from ..sizes import Length, as_int
+from ..tensor import RaggedTensor, mark, stored
+from ..trees import mapped
+
+_FUNCTIONS = """
+    abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin
+    asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
+    ceil clamp clamp_max clamp_min clip complex conj conj_physical copysign cos cosh deg2rad digamma div divide
+    eq erf erfc erfinv exp exp2 expm1 fix float_power floor floor_divide fmax fmin fmod frac frexp gcd ge greater
+    greater_equal gt heaviside hypot i0 igamma igammac isclose isfinite isinf isnan isneginf isposinf isreal lcm
+    ldexp le lerp less less_equal lgamma log log10 log1p log2 logaddexp logaddexp2 logical_and logical_not
+    logical_or logical_xor logit lt masked_fill maximum minimum mul multiply mvlgamma nan_to_num ne neg negative
+    nextafter not_equal polar polygamma positive pow rad2deg reciprocal remainder resolve_conj resolve_neg round
+    rsqrt rsub sgn sigmoid sign signbit sin sinc sinh sqrt square sub subtract tan tanh true_divide trunc xlogy
+    real imag copy fill zero bernoulli poisson normal uniform exponential geometric log_normal cauchy random
+    celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 rrelu selu silu
+    softplus softshrink softsign tanhshrink threshold alpha_dropout
+    airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u
+    chebyshev_polynomial_v chebyshev_polynomial_w entr erfcx expit gammainc gammaincc gammaln hermite_polynomial_h
+    hermite_polynomial_he i0e i1 i1e laguerre_polynomial_l legendre_polynomial_p log_ndtr modified_bessel_i0
+    modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 multigammaln ndtr ndtri psi scaled_modified_bessel_k0
+    scaled_modified_bessel_k1 shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u
+    shifted_chebyshev_polynomial_v shifted_chebyshev_polynomial_w spherical_bessel_j0 xlog1py zeta
+"""
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_SPECIAL = "eq ne lt le gt ge neg pos abs invert"
+
+
+def _spelled(pattern: str, names: str) -> str:
+    return " ".join(pattern.format(name) for name in names.split())
+
+
+@rule(
+    _FUNCTIONS,
+    _spelled("__{0}__ __r{0}__", _OPERATORS),
+    _spelled("__{}__", _SPECIAL),
+    *getters("real imag data"),
+)
+def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
+    operands = (*args, *kwargs.values()) if kwargs else args
+    form, dense_rank, ready = None, 0, True
+    for operand in operands:
+        if isinstance(operand, RaggedTensor):
+            ready = ready and (form is None or operand._form == form)
+            form = operand._form
+        elif isinstance(operand, torch.Tensor):
+            dense_rank = max(dense_rank, operand.dim())
+        elif isinstance(operand, Length):
+            ready = False
+    if form is None:
+        return NotImplemented
+    if not ready or (dense_rank and dense_rank > form.static_tail):
+        form, aligned = align(name_of(op).strip("_"), operands)
+        args, kwargs = tuple(aligned[: len(args)]), dict(zip(kwargs, aligned[len(args) :], strict=True))
+    with as_plain_tensors():
+        result = op(*args, **kwargs)
+    if type(result) is torch.Tensor:
+        return mark(result, form)
+    return mapped(lambda part: mark(part, form), result) if isinstance(result, tuple) else result
+
+
+@rule(_spelled("{}_", _FUNCTIONS), _spelled("__i{}__", _OPERATORS))
+def in_place(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if not isinstance(x, RaggedTensor):
+        raise mixes_items(
+            op, "would write a ragged batch into a dense tensor. Write `a = a + x`, not `a += x`"
+        )
+    form, (_, *aligned) = align(name_of(op).strip("_"), (x, *args, *kwargs.values()))
+    if form != x._form:
+        raise mixes_items(op, "would have to give its first operand more dims, which can't be done in place")
+    with as_plain_tensors():
+        op(x, *aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True)))
+    return x
+
+
+@rule("where")
+def where(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if len(args) + len(kwargs) == 1:
+        return torch.nonzero(*args, *kwargs.values(), as_tuple=True)
+    return pointwise(op, *args, **kwargs)
+
+
+@rule(
+    "to type type_as float double half bfloat16 long int short char byte bool cfloat cdouble cpu cuda xpu clone "
+    "detach contiguous pin_memory empty_like zeros_like ones_like rand_like randn_like randint_like"
+)
+def convert(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Only the first operand has a shape that matters; any other lends its dtype or device."""
+    if kwargs.get("memory_format") not in (None, torch.preserve_format):
+        kwargs["memory_format"] = torch.contiguous_format
+    with as_plain_tensors():
+        result = op(x, *map(as_int, args), **kwargs)
+    return mark(result, x._form) if isinstance(x, RaggedTensor) and type(result) is torch.Tensor else result
+
+
+@rule("full_like")
+def full_like(op: Op, x: RaggedTensor, fill_value: Any, **kwargs: Any) -> torch.Tensor:
+    if isinstance(fill_value, Length):
+        return torch.zeros_like(x, **kwargs).add_(fill_value)
+    return convert(op, x, fill_value, **kwargs)
+
+
+@rule("isin bucketize")
+def look_up(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The other operand is a table, not something to broadcast against."""
+    if not isinstance(x, RaggedTensor) or any(isinstance(a, RaggedTensor) for a in (*args, *kwargs.values())):
+        return NotImplemented
+    return mark(op(stored(x), *args, **kwargs), x._form)
+
+
+@rule("broadcast_tensors")
+def broadcast_tensors(op: Op, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    form, _ = align("broadcast", tensors)
+    return tuple(mark(stored(x), form) for x in op(*(expanded("broadcast", x, form) for x in tensors)))
+
+
+@rule("prelu")
+def prelu(op: Op, x: RaggedTensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.where(x > 0, x, x * weight.view(-1, *[1] * (x.dim() - 2)).to(x.dtype))
+
+
+@rule(F.dropout, torch.dropout, torch.dropout_)
+def drop(
+    op: Op, x: RaggedTensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
+) -> torch.Tensor:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    if not (training and train and p):
+        return x
+    result = mark(dropout(stored(x), p), x._form)
+    return x.copy_(result) if inplace or op is torch.dropout_ else result
+
+
+@rule("dropout1d dropout2d dropout3d")
+def drop_channels(
+    op: Op, x: RaggedTensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    if x._form.batch_dim or x.dim() != int(name_of(op)[-2]) + 2:
+        return NotImplemented
+    keep = F.dropout(x.new_ones((*x.shape[:2], *[1] * (x.dim() - 2))), p, training)
+    return x.mul_(keep) if inplace else x * keep

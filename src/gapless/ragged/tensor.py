@@ -1,0 +1,237 @@
+"""`RaggedTensor`: a tensor whose storage is its packed values and whose visible shape is a batch's."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ..torch_private import as_plain_tensors
+from .dispatch import RULES, Op
+from .form import BATCH, STATIC, Form, inverse
+from .layout import Layout
+from .sizes import BatchSize, Length, Origin
+
+_FORMAT = 1  # of what `__reduce_ex__` writes
+_KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+_ITEMS_SHOWN = 6
+
+
+class RaggedTensor(torch.Tensor):
+    """A batch of items that differ in size, with no padding. Any op gives what it gives each item alone.
+
+    Make one with `pack`, `from_padded`, `from_packed` or `collate`.
+    """
+
+    _form: Form
+    _fallback: ClassVar[Callable[..., Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> RaggedTensor:
+        raise TypeError("make a RaggedTensor with gapless.pack, from_padded or from_packed.")
+
+    @classmethod
+    def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if kwargs:
+            return _call_with_keywords(op, args, kwargs)
+        handler = RULES.get(op)
+        result = handler(op, *args) if handler else NotImplemented
+        return cls._fallback(op, args, {}) if result is NotImplemented else result
+
+    def values(self) -> torch.Tensor:
+        """The packed values, `(total, *static dims)`, as a plain tensor that shares memory and gradients."""
+        return stored(in_order(self, self._form.axes))
+
+    def offsets(self) -> torch.Tensor:
+        """`(batch + 1,)`: item `i` is `values()[offsets[i]:offsets[i + 1]]`."""
+        return torch.tensor(self._form.layout.starts, device=self.device)
+
+    def lengths(self) -> torch.Tensor:
+        """`(batch,)`, or `(batch, ragged dims)` if there are several."""
+        form = self._form
+        return torch.tensor(form.layout.sizes[:, form.axes], device=self.device).squeeze(1)
+
+    @property
+    def occupancy(self) -> float:
+        """The share of the padded batch that would be real."""
+        layout = self._form.layout
+        cells = layout.batch * math.prod(layout.longest)
+        return layout.total / cells if cells else 1.0
+
+    def padded(self, fill: float = 0) -> torch.Tensor:
+        """A dense tensor of this shape, with `fill` after each item's end."""
+        return _pad(stored(self), self._form, fill)
+
+    def mask(self) -> torch.Tensor:
+        """True where `padded()` is real. It has the batch dim and the ragged dims, in their order."""
+        layout, dims = self._form
+        real = torch.ones(layout.total, dtype=torch.bool, device=self.device)
+        return _pad(real, Form(layout, tuple(kind for kind in dims if kind != STATIC)), False)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(self.unbind(0))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        (layout, dims), values = self._form, stored(self)
+        shape = ", ".join(
+            f"<={size}" if kind >= 0 else str(size) for kind, size in zip(dims, self.shape, strict=True)
+        )
+        lengths = [
+            str(size)
+            for size in self._form.layout.sizes[: _ITEMS_SHOWN + 1, self._form.axes]
+            .squeeze(-1 if layout.axes == 1 else ())
+            .tolist()
+        ]
+        shown = ", ".join([*lengths[:_ITEMS_SHOWN], "..."] if layout.batch > _ITEMS_SHOWN else lengths)
+        notes = [
+            f"shape=({shape})",
+            f"lengths=[{shown}]",
+            f"occupancy={self.occupancy:.0%}",
+            f"dtype={values.dtype}",
+        ]
+        notes += [f"device='{values.device}'"] * (not values.is_cpu) + [
+            "requires_grad=True"
+        ] * self.requires_grad
+        body = repr(values.detach()).replace("\n", "\n" + " " * len("  values="))
+        return f"RaggedTensor({', '.join(notes)},\n  values={body})"
+
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        layout, dims = self._form
+        return _restore, (_FORMAT, stored(self).detach(), layout.sizes.T.tolist(), dims, self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> RaggedTensor:
+        if not self.is_leaf:
+            raise RuntimeError(
+                "only a tensor that is a leaf of autograd's graph can be deep-copied. Use .clone()."
+            )
+        twin = mark(stored(self).detach().clone().requires_grad_(self.requires_grad), self._form)
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+
+def mark(values: torch.Tensor, form: Form) -> RaggedTensor:
+    """Makes `values` ragged, in place. So it must be a result that nobody else holds."""
+    values.__class__ = RaggedTensor
+    values._form = form  # type: ignore[attr-defined]
+    return values  # type: ignore[return-value]
+
+
+def stored(x: torch.Tensor) -> torch.Tensor:
+    """A plain view of the storage: for a ragged tensor, its values with the axes in the layout's order."""
+    return x.as_subclass(torch.Tensor)
+
+
+def shape_of(x: RaggedTensor) -> torch.Size:
+    layout, dims = x._form
+    with as_plain_tensors():
+        static = iter(x.shape[1:])
+    batch_dim = dims.index(BATCH)
+    origin = Origin(len(dims), batch_dim, dims[:batch_dim].count(STATIC))
+    return torch.Size(
+        next(static) if kind == STATIC
+        else BatchSize(layout.batch) if kind == BATCH
+        else Length(layout.longest[kind], layout.lengths(kind), origin)
+        for kind in dims
+    )  # fmt: skip
+
+
+def in_order(x: RaggedTensor, axes: tuple[int, ...]) -> RaggedTensor:
+    """The same batch, stored with these axes from outermost to innermost. Copies only if they are not."""
+    old, dims = x._form
+    if axes == tuple(range(old.axes)):
+        return x
+    new, places, values = old.select(axes), inverse(axes), stored(x)
+    rows = old.index(
+        ("order", axes), values.device, lambda: old.rows(new.cells[0], [new.cells[1][n] for n in places])
+    )
+    return mark(
+        values.index_select(0, rows), Form(new, tuple(places[kind] if kind >= 0 else kind for kind in dims))
+    )
+
+
+def items_of(x: RaggedTensor) -> tuple[torch.Tensor, ...]:
+    """Views of the items, without the batch dim."""
+    layout, values = x._form.layout, stored(x)
+    parts = values.split(layout.counts.tolist()) if layout.batch else ()
+    if layout.axes > 1:
+        parts = tuple(
+            part.unflatten(0, size) for part, size in zip(parts, layout.sizes.tolist(), strict=True)
+        )
+    order = inverse(x._form.dense_order()[1:])
+    return parts if order == sorted(order) else tuple(part.permute(order) for part in parts)
+
+
+def _pad(values: torch.Tensor, form: Form, fill: float) -> torch.Tensor:
+    layout = form.layout
+    grid = (layout.batch, *layout.longest)
+    places = layout.index(
+        "padded",
+        values.device,
+        lambda: (
+            np.ravel_multi_index((layout.cells[0], *layout.cells[1]), grid)
+            if layout.total
+            else layout.cells[0]
+        ),
+    )
+    dense = values.new_full((math.prod(grid), *values.shape[1:]), fill).index_copy_(0, places, values)
+    order = inverse(form.dense_order())
+    return dense.unflatten(0, grid).permute(order).contiguous()
+
+
+def _call_with_keywords(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Gives rules one spelling of the arguments, and serves `out=` for all of them."""
+    given, out = dict(kwargs), kwargs.get("out")
+    given.pop("out", None)
+    for first in ("input", "tensors", "self"):
+        if not args and first in given:
+            args = (given.pop(first),)
+    handler = RULES.get(op)
+    result = NotImplemented
+    if handler:
+        result = handler(
+            op, *args, **{_KEYWORD_ALIASES.get(name, name): value for name, value in given.items()}
+        )
+    if result is NotImplemented:
+        result = RaggedTensor._fallback(op, args, given)
+    if out is None:
+        return result
+    for target, source in zip(
+        *((x,) if isinstance(x, torch.Tensor) else x for x in (out, result)), strict=True
+    ):
+        if (
+            type(target) is not type(source)
+            or target.shape != source.shape
+            or not torch.can_cast(source.dtype, target.dtype)
+        ):
+            raise ValueError(
+                "out= must have the result's shape and a dtype that holds it. Make it with torch.empty_like."
+            )
+        target.copy_(source)
+    return out
+
+
+def _restore(
+    version: int, values: torch.Tensor, lengths: list[list[int]], dims: tuple[int, ...], requires_grad: bool
+) -> RaggedTensor:
+    """Saved files name this function, so it must stay importable from here and read every version."""
+    if version != _FORMAT:
+        raise ValueError(
+            f"this RaggedTensor was saved in format {version}, newer than {_FORMAT}. Upgrade gapless."
+        )
+    layout = Layout.of(*lengths)
+    expected = sorted(Form.standard(layout, values.dim() - 1).dims)
+    exact_total = sum(map(math.prod, layout.sizes.tolist()))
+    if (layout.sizes < 0).any() or values.shape[:1] != (exact_total,) or sorted(dims) != expected:
+        raise ValueError(
+            f"a saved RaggedTensor is damaged: its sizes don't fit values of shape {tuple(values.shape)}."
+        )
+    return mark(values.detach().requires_grad_(requires_grad), Form(layout, tuple(dims)))
+
+
+torch.serialization.add_safe_globals([_restore])

@@ -1,0 +1,27 @@
+"""The tensors and sizes inside an op's arguments and results."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    elif isinstance(tree, slice):
+        tree = (tree.start, tree.stop, tree.step)
+    if isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    """The same containers around `change(leaf)`, in the order of `leaves`."""
+    if isinstance(tree, dict):
+        return {name: mapped(change, branch) for name, branch in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*mapped(change, (tree.start, tree.stop, tree.step)))
+    if isinstance(tree, list | tuple):
+        return getattr(type(tree), "_make", type(tree))([mapped(change, branch) for branch in tree])
+    return change(tree)
