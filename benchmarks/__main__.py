@@ -39,20 +39,12 @@ def main() -> int:
             try:
                 case = build(Context(arguments.data, arguments.device))
             except FileNotFoundError as error:
-                entry = {
-                    "note": f"Skipped: no {Path(error.filename).name}. Pass --data.",
-                    "results": {},
-                    "targets": [],
-                }
+                entry = {"note": f"Skipped: no {Path(error.filename).name}. Pass --data.", "results": {}, "targets": []}
             else:
                 results = measure(case, arguments.device)
                 sound = sound and results[OURS].status == "ok"
                 figures = {contender: asdict(result) for contender, result in results.items()}
-                entry = {
-                    "note": case.note,
-                    "results": figures,
-                    "targets": [judge(t, results) for t in case.targets],
-                }
+                entry = {"note": case.note, "results": figures, "targets": [judge(t, results) for t in case.targets]}
             found["cases"].append({"name": name, **entry})
             print(report.markdown(found["cases"][-1]), end="\n\n", flush=True)
             report.write(arguments.out, file, found)

@@ -94,11 +94,7 @@ def measure(case: Case, device: str) -> Results:
         timings = interleave(runs, case.rounds, case.budget, device)
     for name, times in timings.items():
         low, median, high = statistics.quantiles(times, method="inclusive")
-        results[name].seconds, results[name].spread, results[name].rounds = (
-            median,
-            (high - low) / median,
-            len(times),
-        )
+        results[name].seconds, results[name].spread, results[name].rounds = (median, (high - low) / median, len(times))
     return results
 
 

@@ -12,8 +12,7 @@ def sentence_pairs(data: Path, wanted: float = 0.2, batch: int = 256) -> tuple[l
     """The first shuffled batch of IWSLT'15 pairs in which both sides are within half a point of `wanted`."""
     folder = data / "text" / "iwslt15-en-vi"
     sides = [
-        [n for year in (2012, 2013) for n in _words(folder / f"tst{year}.{language}")]
-        for language in ("en", "vi")
+        [n for year in (2012, 2013) for n in _words(folder / f"tst{year}.{language}")] for language in ("en", "vi")
     ]
     pairs, rng = list(zip(*sides, strict=True)), random.Random(0)
     for _ in range(10_000):
@@ -30,10 +29,10 @@ def reviews(data: Path, batch: int = 32) -> list[int]:
 
 
 def documents(data: Path, longest: int = 8192) -> list[int]:
-    """Runs of 1, 2, 4, ... reviews joined into one document each, the last cut to `longest`."""
+    """Runs of 1, 4, 16, ... reviews joined into one document each, the last cut to `longest`."""
     lengths, found = _review_lengths(data), [0]
     while found[-1] < longest:
-        count = 2 ** (len(found) - 1)
+        count = 4 ** (len(found) - 1)
         found.append(min(sum(lengths[count : 2 * count]), longest))
     return found[1:]
 

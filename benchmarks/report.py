@@ -36,11 +36,7 @@ def write(folder: Path, name: str, report: dict[str, Any]) -> None:
 def markdown(case: dict[str, Any]) -> str:
     lines = [f"## {case['name']}", "", case["note"]]
     if case["results"]:
-        lines += [
-            "",
-            f"| Contender | Time | Spread | Time over {OURS} | Peak memory | Error |",
-            "|---" * 6 + "|",
-        ]
+        lines += ["", f"| Contender | Time | Spread | Time over {OURS} | Peak memory | Error |", "|---" * 6 + "|"]
     ours = case["results"].get(OURS, {}).get("seconds")
     for name, found in case["results"].items():
         cells = [found["status"].replace("|", "/"), "", "", "", ""]
@@ -58,9 +54,8 @@ def markdown(case: dict[str, Any]) -> str:
     for target in case["targets"]:
         goal = f"{'at most' if target['at_most'] else 'at least'} {target['goal']:.3g}"
         figure = "not measured" if target["figure"] is None else f"{target['figure']:.3g}"
-        lines.append(
-            f"| {target['name']} | {goal} | {figure} | {'' if target['met'] is None else 'yes' if target['met'] else 'NO'} |"
-        )
+        met = {None: "", True: "yes", False: "NO"}[target["met"]]
+        lines.append(f"| {target['name']} | {goal} | {figure} | {met} |")
     return "\n".join(lines)
 
 

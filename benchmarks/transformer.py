@@ -27,18 +27,11 @@ class Workload:
     def __init__(
         self, kind: str, source: list[int], target: list[int], device: str, dropout: float | None = None
     ) -> None:
-        self.kind, self.training, self.dropout, self.device = (
-            kind,
-            dropout is not None,
-            dropout or 0.0,
-            device,
-        )
+        self.kind, self.training, self.dropout, self.device = (kind, dropout is not None, dropout or 0.0, device)
         self.lengths = [source] if kind == "encoder" else [source, target]
         self.items = [[torch.randn(n, WIDTH, device=device) for n in side] for side in self.lengths]
         self.seed = torch.randn(sum(self.lengths[-1]), WIDTH, device=device)
-        both = nn.Transformer(
-            WIDTH, HEADS, LAYERS, LAYERS, HIDDEN, self.dropout, batch_first=True, device=device
-        )
+        both = nn.Transformer(WIDTH, HEADS, LAYERS, LAYERS, HIDDEN, self.dropout, batch_first=True, device=device)
         both.encoder, both.decoder = (
             (None if kind == "decoder" else both.encoder),
             (None if kind == "encoder" else both.decoder),
@@ -49,10 +42,8 @@ class Workload:
     def note(self) -> str:
         tokens = " and ".join(f"{sum(side):,}" for side in self.lengths)
         note = f"{len(self.lengths[0])} items, {tokens} tokens, occupancy {occupancy(*self.lengths):.1%}."
-        return (
-            note
-            + " Dropout makes the outputs random, so they are compared only in the case without it."
-            * bool(self.dropout)
+        return note + " Dropout makes the outputs random, so they are compared only in the case without it." * bool(
+            self.dropout
         )
 
     def contenders(self, *names: str) -> dict[str, Callable[[], Contender]]:
@@ -93,9 +84,9 @@ class Workload:
     def over_floor(self, goal: float) -> Target:
         """The floor is the token-wise work plus attention's FLOPs at the rate of a large matrix product."""
         source, target = (torch.tensor(side) for side in (self.lengths[0], self.lengths[-1]))
-        scores = (source @ source) * (self.kind != "decoder") + (
-            target @ (target + 1) // 2 + target @ source
-        ) * (self.kind != "encoder")
+        scores = (source @ source) * (self.kind != "decoder") + (target @ (target + 1) // 2 + target @ source) * (
+            self.kind != "encoder"
+        )
         flops = int(scores) * LAYERS * 4 * WIDTH * (3 if self.training else 1)
 
         def figure(results: Results) -> float:
@@ -158,11 +149,7 @@ def _nested(model: Any, *sides: Items) -> torch.Tensor:
 
     def attend(q: Any, k: Any, v: Any, dropout: float, causal: bool) -> torch.Tensor:
         q, k, v = (x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in (q, k, v))
-        return (
-            F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
-            .transpose(1, 2)
-            .flatten(-2)
-        )
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal).transpose(1, 2).flatten(-2)
 
     return _by_hand(
         model, attend, *(torch.nested.as_nested_tensor(side, layout=torch.jagged) for side in sides)
@@ -183,16 +170,15 @@ class _FreeAttention(torch.autograd.Function):
 
 
 def _token_wise(model: Any, *sides: Items) -> torch.Tensor:
-    return _by_hand(model, _FreeAttention.apply, *map(torch.cat, sides))
+    """Also without dropout, which torch does so slowly that it would flatter the floor."""
+    return _by_hand(model.eval(), _FreeAttention.apply, *map(torch.cat, sides))
 
 
 def _by_hand(model: Any, attend: Callable[..., Any], source: Any, target: Any = None) -> Any:
     """The post-norm model's own weights and steps, around another attention."""
 
     def attention(module: Any, x: Any, memory: Any, causal: bool = False) -> Any:
-        projected = map(
-            F.linear, (x, memory, memory), module.in_proj_weight.chunk(3), module.in_proj_bias.chunk(3)
-        )
+        projected = map(F.linear, (x, memory, memory), module.in_proj_weight.chunk(3), module.in_proj_bias.chunk(3))
         return module.out_proj(attend(*projected, module.dropout * module.training, causal))
 
     def feed_forward(layer: Any, x: Any) -> Any:

@@ -8,21 +8,14 @@ from hypothesis import HealthCheck, settings
 from gapless.kernels import operator
 
 settings.register_profile(
-    "quick",
-    max_examples=25,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+    "quick", max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
     default = Path(__file__).parents[2] / "shared" / "data"
-    parser.addoption(
-        "--data", type=Path, default=default, help="the folder of real data (see docs/benchmarks.md)"
-    )
+    parser.addoption("--data", type=Path, default=default, help="the folder of real data (see docs/benchmarks.md)")
 
 
 def pytest_configure(config):

@@ -11,9 +11,9 @@ from gapless.kernels import offsets
 
 from ..harness import OURS, Case, Contender, Context, Results, Target, speedup
 from ..lengths import documents, reviews, sentence_pairs
-from ..transformer import gemm_rate
 
 HEADS, DIM = 8, 64
+GEMM, GEMM_SIZE = "a large matrix product", 4096
 LENGTHS = {"sentences": lambda data: sentence_pairs(data)[0], "reviews": reviews, "documents": documents}
 
 
@@ -28,8 +28,7 @@ def attention(context: Context, text: str, goal: float, backward: bool, **option
     def loop() -> torch.Tensor:
         items = zip(*(x.split(lengths) for x in inputs), strict=True)
         results = [
-            F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in item), **options)
-            for item in items
+            F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in item), **options) for item in items
         ]
         return torch.cat([result[0].transpose(0, 1) for result in results])
 
@@ -45,26 +44,21 @@ def attention(context: Context, text: str, goal: float, backward: bool, **option
 
         return Contender(run, None if "dropout_p" in options else list)
 
+    def gemm() -> Contender:
+        a, b, out = (torch.randn(GEMM_SIZE, GEMM_SIZE, device=context.device) for _ in range(3))
+        return Contender(partial(torch.mm, a, b, out=out))
+
     def share_of_gemm(results: Results) -> float:
-        products = (7 if backward else 2) / (
-            2 if "is_causal" in options else 1
-        )  # backward recomputes the scores
-        return (
-            sum(n * n for n in lengths)
-            * HEADS
-            * 2
-            * DIM
-            * products
-            / results[OURS].seconds
-            / gemm_rate(context.device)
-        )
+        products = (7 if backward else 2) / (2 if "is_causal" in options else 1)  # backward recomputes the scores
+        ours = sum(n * n for n in lengths) * HEADS * DIM * products / results[OURS].seconds
+        return ours / (GEMM_SIZE**3 / results[GEMM].seconds)
 
     note = f"{len(lengths)} items of up to {max(lengths):,} tokens, {sum(lengths):,} in all; {HEADS} heads of {DIM}."
-    targets = [
-        speedup("loop", goal),
-        *[Target("share of the GEMM rate", share_of_gemm, 0.8)] * (text == "documents"),
-    ]
-    return Case(note, {"loop": partial(contender, loop), OURS: partial(contender, ragged)}, targets)
+    case = Case(note, {"loop": partial(contender, loop), OURS: partial(contender, ragged)}, [speedup("loop", goal)])
+    if text == "documents":
+        case.contenders[GEMM] = gemm
+        case.targets.append(Target("share of the GEMM rate", share_of_gemm, 0.8))
+    return case
 
 
 CASES = {

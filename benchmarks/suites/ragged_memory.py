@@ -16,14 +16,9 @@ def whole_reviews(context: Context, dropout: float) -> Case:
 
     saved = Target("share of padded's memory saved", lambda results: 1 - share(results), 0.83)
     linear = Target(
-        "memory over occupancy x padded",
-        lambda results: share(results) / occupancy(lengths),
-        1.1,
-        at_most=True,
+        "memory over occupancy x padded", lambda results: share(results) / occupancy(lengths), 1.1, at_most=True
     )
-    return Case(
-        work.note, work.contenders("padded", "danling", OURS), [saved if dropout else linear], rounds=2
-    )
+    return Case(work.note, work.contenders("padded", "danling", OURS), [saved if dropout else linear], rounds=2)
 
 
 CASES = {

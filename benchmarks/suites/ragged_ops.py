@@ -34,9 +34,7 @@ def overhead(context: Context, count: int, op: Callable[[Any], Any]) -> Case:
         "dense": partial(contender, x.values(), torch.clone),
         OURS: partial(contender, x, gl.RaggedTensor.values),
     }
-    return Case(
-        f"{CALLS} calls.", contenders, [Target("µs a call over dense", extra, 5, at_most=True)], budget=2
-    )
+    return Case(f"{CALLS} calls.", contenders, [Target("µs a call over dense", extra, 5, at_most=True)], budget=2)
 
 
 def single_op(context: Context, op: Callable[[Any, Any], Any]) -> Case:
@@ -62,9 +60,7 @@ def single_op(context: Context, op: Callable[[Any, Any], Any]) -> Case:
         OURS: partial(contender, lambda: ragged, lambda y: y.values()),
     }
     targets = [speedup("padded", 1), speedup(PEERS, 1, "speed over the better peer")]
-    return Case(
-        f"32 sentences, occupancy {occupancy(lengths):.1%}, width {WIDTH}.", contenders, targets, budget=2
-    )
+    return Case(f"32 sentences, occupancy {occupancy(lengths):.1%}, width {WIDTH}.", contenders, targets, budget=2)
 
 
 CASES = {

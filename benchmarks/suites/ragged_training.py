@@ -15,9 +15,7 @@ def sentences(context: Context, dropout: float, kind: str = "encoder") -> Case:
 
 def no_padding(context: Context) -> Case:
     work = Workload("encoder", [128] * 32, [], context.device, dropout=0.0)
-    return Case(
-        work.note, work.contenders("padded", OURS), [speedup("padded", 0.97, "speed over dense")], rounds=9
-    )
+    return Case(work.note, work.contenders("padded", OURS), [speedup("padded", 0.97, "speed over dense")], rounds=9)
 
 
 CASES = {

@@ -1,5 +1,6 @@
 """Never compute on zeros. The names here are the public API; submodules are internal."""
 
+from .adapters import accelerate
 from .kernels.operator import SlowPathWarning
 from .ragged import RaggedTensor, TokenBatchSampler, collate, from_packed, from_padded, pack, register_collate
 
@@ -8,6 +9,7 @@ __all__ = [
     "RaggedTensor",
     "SlowPathWarning",
     "TokenBatchSampler",
+    "accelerate",
     "collate",
     "from_packed",
     "from_padded",

@@ -1,5 +1,7 @@
 """Every private PyTorch API that gapless uses. tests/test_torch_private.py fails when one changes."""
 
+from typing import Any
+
 import torch
 from torch.autograd import forward_ad
 from torch.utils.data._utils import collate
@@ -8,6 +10,8 @@ from torch.utils.data._utils import collate
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 # TransformerEncoder asks this before it converts a batch to torch's own nested tensor.
 mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
+# What `nn.utils.rnn.pack_padded_sequence` calls once it has sorted the items.
+pack_padded_sequence = torch._pack_padded_sequence
 # How `default_collate` treats each type: the documented way to extend it, in a private module.
 default_collate_fn_map = collate.default_collate_fn_map
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
@@ -31,16 +35,11 @@ def is_backward_formula(op: object) -> bool:
 
 def argument_names(op_name: str) -> list[list[str]]:
     """The argument names of each overload of an ATen op; none if there is no such op."""
-    return [
-        [a.name for a in schema.arguments]
-        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{op_name}")
-    ]
+    return [[a.name for a in schema.arguments] for schema in torch._C._jit_get_schemas_for_operator(f"aten::{op_name}")]
 
 
 def allocation_events(profile: torch.profiler.profile) -> list[tuple[int, int]]:
     """The time and the change in bytes of each CPU allocation and release in a finished profile."""
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
-    on_cpu = (
-        e for e in events if e.name() == "[memory]" and e.device_type() == torch.autograd.DeviceType.CPU
-    )
+    events: list[Any] = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    on_cpu = (e for e in events if e.name() == "[memory]" and e.device_type() == torch.autograd.DeviceType.CPU)
     return [(event.start_ns(), event.nbytes()) for event in on_cpu]

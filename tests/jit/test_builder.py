@@ -60,9 +60,7 @@ def product(k, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-@given(
-    st.tuples(*[st.integers(0, 70)] * 3), st.tuples(*[st.sampled_from(["rows", "columns", "neither"])] * 3)
-)
+@given(st.tuples(*[st.integers(0, 70)] * 3), st.tuples(*[st.sampled_from(["rows", "columns", "neither"])] * 3))
 def test_tiles_multiply_matrices_of_any_size_and_stride(dtype, sizes, orders):
     def matrix(rows, columns, order):
         x = torch.randint(-2, 3, (rows, columns, 2)).to(dtype)[..., 0]  # small integers: every sum is exact
@@ -71,9 +69,7 @@ def test_tiles_multiply_matrices_of_any_size_and_stride(dtype, sizes, orders):
     m, k, n = sizes
     operands = dict(zip("abc", map(matrix, (m, k, m), (k, n, n), orders), strict=True))
     strides = {
-        f"{name}_{side}": x.stride(d)
-        for name, x in operands.items()
-        for d, side in enumerate(("row", "column"))
+        f"{name}_{side}": x.stride(d) for name, x in operands.items() for d, side in enumerate(("row", "column"))
     }
     product(dtype).launch(1, 0, rows=m, depth=k, columns=n, **operands, **strides)
     wide = compute_dtype(dtype)

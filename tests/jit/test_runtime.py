@@ -95,9 +95,7 @@ def test_attention_compiles_for_every_target_with_no_spill_in_its_products(name,
         if (match := re.search(rf"\s{re.escape(block.split(':')[0])}\n", block))
     ]
     hot = [loop for loop in loops if len(re.findall(fma, loop)) >= 48]
-    assert len(hot) >= 5 and not any(
-        re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d+|q\d+, \[sp", loop) for loop in hot
-    )
+    assert len(hot) >= 5 and not any(re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d+|q\d+, \[sp", loop) for loop in hot)
 
 
 @kernel
@@ -124,9 +122,7 @@ def test_a_launch_uses_as_many_threads_as_torch(threads, count):
 
 def test_python_runs_while_a_kernel_does():
     flags, waited = torch.zeros(2, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
-    waiting = threading.Thread(
-        target=meet().launch, args=(1, 0), kwargs={"flags": flags, "seen": waited, "count": 2}
-    )
+    waiting = threading.Thread(target=meet().launch, args=(1, 0), kwargs={"flags": flags, "seen": waited, "count": 2})
     waiting.start()
     while not flags[0]:
         pass
@@ -150,9 +146,7 @@ def test_kernels_can_be_called_from_several_threads():
 def test_kernels_run_in_dataloader_workers(start, monkeypatch, request):
     monkeypatch.syspath_prepend(request.config.rootpath)
     expected = [attend(seed) for seed in range(3)]
-    loader = DataLoader(
-        range(3), batch_size=None, collate_fn=attend, num_workers=2, multiprocessing_context=start
-    )
+    loader = DataLoader(range(3), batch_size=None, collate_fn=attend, num_workers=2, multiprocessing_context=start)
     torch.testing.assert_close(list(loader), expected)
 
 

@@ -42,11 +42,7 @@ def assert_same(ours, theirs, inputs, **tolerances):
     assert_close(*grads, **tolerances)
 
 
-@given(
-    PAIRS,
-    st.tuples(LIMIT, LIMIT),
-    st.sampled_from([None, (1, 1, 200, 200), (1, 4, 1, 200), (0, 4, 201, 203)]),
-)
+@given(PAIRS, st.tuples(LIMIT, LIMIT), st.sampled_from([None, (1, 1, 200, 200), (1, 4, 1, 200), (0, 4, 201, 203)]))
 def test_attention_matches_torch_on_each_item(pairs, window, bias_shape):
     queries, keys = map(list, zip(*pairs, strict=True))
     inputs = operands(queries, keys)
@@ -129,9 +125,7 @@ def test_operands_may_have_any_strides():
     q, k, v = (torch.randn(5, 9, 4, dtype=torch.float64, requires_grad=True) for _ in range(3))
     inputs = q.permute(1, 2, 0), k.permute(1, 2, 0)[:, :1].expand(-1, 4, -1), v.permute(1, 2, 0).flip(0)
     assert_same(
-        attention(*inputs, offsets_of([2, 7]), offsets_of([6, 3])),
-        by_torch(*inputs, [2, 7], [6, 3]),
-        [q, k, v],
+        attention(*inputs, offsets_of([2, 7]), offsets_of([6, 3])), by_torch(*inputs, [2, 7], [6, 3]), [q, k, v]
     )
 
 
@@ -155,15 +149,11 @@ def test_operands_may_have_any_strides():
 def test_bad_arguments_never_reach_the_kernel(change, message):
     x, offsets = torch.zeros(5, 2, 4), offsets_of([2, 3])
     with pytest.raises((ValueError, TypeError), match=message):
-        attention(
-            **{"query": x, "key": x, "value": x, "query_offsets": offsets, "key_offsets": offsets} | change
-        )
+        attention(**{"query": x, "key": x, "value": x, "query_offsets": offsets, "key_offsets": offsets} | change)
 
 
 def test_a_second_derivative_is_refused():
     inputs = operands([3], [3])
-    (grad,) = torch.autograd.grad(
-        attention(*inputs, *[offsets_of([3])] * 2).sum(), inputs[0], create_graph=True
-    )
+    (grad,) = torch.autograd.grad(attention(*inputs, *[offsets_of([3])] * 2).sum(), inputs[0], create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         grad.sum().backward()

@@ -35,8 +35,7 @@ def test_segment_ops_match_each_segment_alone(name, dtype, sizes, channels):
     assert_close(ours, exact.to(dtype), **tolerances)
     assert_close(
         *(torch.autograd.grad(y, x, seed.to(y.dtype)) for y in (ours, exact)),
-        **tolerances
-        | {"atol": 64 * torch.finfo(dtype).eps if dtype == torch.float64 else tolerances["atol"]},
+        **tolerances | {"atol": 64 * torch.finfo(dtype).eps if dtype == torch.float64 else tolerances["atol"]},
     )
 
 
@@ -45,24 +44,18 @@ def test_segment_ops_match_each_segment_alone(name, dtype, sizes, channels):
 def test_nan_and_inf_stay_in_their_segment(name, channels):
     x, offsets = torch.randn(40, channels), offsets_of([9, 11, 10, 10])
     x[12], x[25], x[30:] = torch.nan, torch.inf, -torch.inf
-    assert_close(
-        *(SEGMENT_OPS[name](module, x, offsets) for module in (segment, segment.reference)), equal_nan=True
-    )
+    assert_close(*(SEGMENT_OPS[name](module, x, offsets) for module in (segment, segment.reference)), equal_nan=True)
 
 
 @pytest.mark.parametrize("name", SEGMENT_OPS)
 def test_segment_ops_have_second_derivatives(name):
     x = torch.randn(6, 2, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradgradcheck(
-        lambda x: SEGMENT_OPS[name](segment, x, offsets_of([4, 2])).square(), x
-    )
+    assert torch.autograd.gradgradcheck(lambda x: SEGMENT_OPS[name](segment, x, offsets_of([4, 2])).square(), x)
 
 
 def test_a_long_sum_stays_accurate():
     x = torch.full((1_000_000, 2), 0.1)
-    assert_close(
-        segment.reduce(x, offsets_of([len(x)]), "sum")[0], x.double().sum(0).float(), rtol=1e-4, atol=0
-    )
+    assert_close(segment.reduce(x, offsets_of([len(x)]), "sum")[0], x.double().sum(0).float(), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
@@ -91,9 +84,7 @@ def test_dropout_masks_are_uniform_and_uncorrelated():
 
 def matmul_case(ragged, flips, dtype=torch.float64):
     sizes = [[3, 0, 110, 1], [101, 4, 2, 0], [5, 2, 99, 7]]
-    lengths = [
-        torch.tensor(each) if is_ragged else each[0] for each, is_ragged in zip(sizes, ragged, strict=True)
-    ]
+    lengths = [torch.tensor(each) if is_ragged else each[0] for each, is_ragged in zip(sizes, ragged, strict=True)]
 
     def shape(*sides):
         counts = torch.ones(4, dtype=torch.int64)
@@ -130,9 +121,7 @@ def test_operators_are_registered_correctly_with_torch_library():
         (ops.ragged_matmul, (*arguments, False, total)),
     ]
     for op, inputs in calls:
-        leaves = [
-            a.detach().requires_grad_(a.requires_grad) if isinstance(a, torch.Tensor) else a for a in inputs
-        ]
+        leaves = [a.detach().requires_grad_(a.requires_grad) if isinstance(a, torch.Tensor) else a for a in inputs]
         assert set(torch.library.opcheck(op, leaves).values()) == {"SUCCESS"}
 
 

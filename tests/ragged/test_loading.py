@@ -27,8 +27,7 @@ class Example:
 def test_containers_are_collated_field_by_field():
     examples = [
         Example(
-            torch.arange(n),
-            OrderedDict(pair=Pair(list(range(n)), n), name=f"e{n}", audio=np.ones((n, 2)), none=None),
+            torch.arange(n), OrderedDict(pair=Pair(list(range(n)), n), name=f"e{n}", audio=np.ones((n, 2)), none=None)
         )
         for n in (2, 0, 3)
     ]
@@ -41,9 +40,7 @@ def test_containers_are_collated_field_by_field():
 
 
 def test_equal_lengths_stay_ragged_unless_a_field_is_named():
-    examples = [
-        {"image": torch.zeros(3, 4, 4), "box": torch.zeros(4), "words": ["a", "b"][:n]} for n in (1, 2)
-    ]
+    examples = [{"image": torch.zeros(3, 4, 4), "box": torch.zeros(4), "words": ["a", "b"][:n]} for n in (1, 2)]
     assert isinstance(gl.collate(examples)["box"], gl.RaggedTensor)
     batch = gl.collate(examples, stack=["box"], ragged_dims={"image": (1, 2)})
     assert type(batch["box"]) is torch.Tensor and batch["image"].lengths().tolist() == [[4, 4]] * 2
@@ -74,9 +71,7 @@ def test_workers_deliver_ragged_batches(start):
     dataset = [(torch.arange(n), n) for n in range(12)]
     sampler = gl.TokenBatchSampler(range(12), max_tokens=20)
     options = {"num_workers": 2, "pin_memory": True, "multiprocessing_context": start}
-    batches = list(
-        DataLoader(dataset, batch_sampler=sampler, collate_fn=functools.partial(gl.collate), **options)
-    )
+    batches = list(DataLoader(dataset, batch_sampler=sampler, collate_fn=functools.partial(gl.collate), **options))
     assert [labels.tolist() for _, labels in batches] == list(sampler)
     assert all(tokens.tolist() == [list(range(n)) for n in labels] for tokens, labels in batches)
 
@@ -103,12 +98,7 @@ def batches_by_rank(sizes, budget, ranks, **options):
         return found
 
 
-@given(
-    st.lists(st.integers(0, 20), min_size=8, max_size=200),
-    st.integers(40, 100),
-    st.integers(1, 4),
-    st.booleans(),
-)
+@given(st.lists(st.integers(0, 20), min_size=8, max_size=200), st.integers(40, 100), st.integers(1, 4), st.booleans())
 def test_ranks_get_equal_steps_within_the_budget_and_lose_no_example(sizes, budget, ranks, shuffle):
     by_rank = batches_by_rank(sizes, budget, ranks, shuffle=shuffle)
     assert sorted(i for batches in by_rank for batch in batches for i in batch) == list(range(len(sizes)))

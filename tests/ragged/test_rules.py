@@ -131,9 +131,7 @@ def evaluated(source, result=None):
 
 def check(fn, sizes):
     others = [size + 1 for size in reversed(sizes)]
-    assert_matches_items(
-        fn, randn(sizes, 6), randn(sizes, 6), randn(others, 6), torch.randn(len(sizes), 6).double()
-    )
+    assert_matches_items(fn, randn(sizes, 6), randn(sizes, 6), randn(others, 6), torch.randn(len(sizes), 6).double())
 
 
 @pytest.mark.parametrize("source", ANY_LENGTH.strip().splitlines())
@@ -235,8 +233,7 @@ def test_ops_that_would_mix_items_raise_and_name_the_way_out(x, source):
 
 
 @pytest.mark.parametrize(
-    "source",
-    ["x[:, 2]", "x[:, -2]", "x[:, [0, 1]]", "x.topk(2, 1)", "x[torch.arange(3), torch.tensor([2, 1, 0])]"],
+    "source", ["x[:, 2]", "x[:, -2]", "x[:, [0, 1]]", "x.topk(2, 1)", "x[torch.arange(3), torch.tensor([2, 1, 0])]"]
 )
 def test_an_index_past_one_items_end_names_the_item(x, source):
     with pytest.raises(IndexError, match="item 1"):

@@ -39,9 +39,7 @@ def test_every_constructor_gives_the_same_batch(sizes):
 def test_any_dim_whose_sizes_differ_is_ragged():
     items = randn([(2, 3, 4), (1, 3, 2)])
     x = gl.pack(items)
-    assert (
-        x.shape == (2, 2, 3, 4) and x.values().shape == (10, 3) and x.lengths().tolist() == [[2, 4], [1, 2]]
-    )
+    assert x.shape == (2, 2, 3, 4) and x.values().shape == (10, 3) and x.lengths().tolist() == [[2, 4], [1, 2]]
     assert x.mask().shape == (2, 2, 4) and x.occupancy == 10 / 16
     assert_close(list(x.unbind()), items)
     assert_close(x.padded()[1, :1, :, :2], items[1])
@@ -85,9 +83,7 @@ def saved_and_loaded(x):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)["x"]
 
 
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded]
-)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded])
 def test_copies_are_equal_and_independent(duplicate):
     x = gl.pack(randn([(2, 3, 4), (0, 3, 2), (1, 3, 1)])).transpose(0, 3).detach().requires_grad_()
     twin = duplicate(x)
@@ -127,7 +123,8 @@ def test_repr_shows_shape_lengths_and_values():
         repr(x)
         == f"{x}"
         == (
-            "RaggedTensor(shape=(2, <=3), lengths=[3, 1], occupancy=67%, dtype=torch.int64,\n  values=tensor([1, 2, 3, 4]))"
+            "RaggedTensor(shape=(2, <=3), lengths=[3, 1], occupancy=67%, dtype=torch.int64,\n"
+            "  values=tensor([1, 2, 3, 4]))"
         )
     )
     assert "lengths=[1, 1, 1, 1, 1, 1, ...]" in repr(gl.pack([torch.zeros(1)] * 100))

@@ -32,9 +32,7 @@ def attention(**options):
 @pytest.mark.parametrize("norm_first", [True, False])
 @pytest.mark.parametrize("mode", ["train", "eval", "inference"])
 def test_transformer_matches_each_item_alone(batch_first, norm_first, mode):
-    model = transformer(batch_first=batch_first, norm_first=norm_first, activation="gelu").train(
-        mode == "train"
-    )
+    model = transformer(batch_first=batch_first, norm_first=norm_first, activation="gelu").train(mode == "train")
 
     def fn(source, target):
         mask = causal_mask(target.size(1), dtype=torch.float64)
@@ -44,9 +42,7 @@ def test_transformer_matches_each_item_alone(batch_first, norm_first, mode):
 
     with torch.inference_mode(mode == "inference"):
         operands = randn(SOURCE, WIDTH), randn(TARGET, WIDTH)
-        assert_matches_items(
-            fn, *operands, batch_dim=0 if batch_first else 1, parameters=list(model.parameters())
-        )
+        assert_matches_items(fn, *operands, batch_dim=0 if batch_first else 1, parameters=list(model.parameters()))
 
 
 def test_a_whole_classifier_matches_each_item_alone():
@@ -103,9 +99,7 @@ def test_masks_that_cannot_be_applied_are_refused():
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"bias": False}, {"kdim": 6, "vdim": 6}, {"add_bias_kv": True, "add_zero_attn": True}],
-    ids=str,
+    "options", [{}, {"bias": False}, {"kdim": 6, "vdim": 6}, {"add_bias_kv": True, "add_zero_attn": True}], ids=str
 )
 @pytest.mark.parametrize("call", [{}, {"need_weights": False}, {"average_attn_weights": False}], ids=str)
 @pytest.mark.parametrize("dense", [None, "query", "memory"])
@@ -113,9 +107,7 @@ def test_multihead_attention_matches_each_item_alone(options, call, dense):
     module, size = attention(**options), options.get("kdim", WIDTH)
     query = torch.randn(4, 2, WIDTH).double() if dense == "query" else randn(TARGET, WIDTH)
     memory = torch.randn(4, 3, size).double() if dense == "memory" else randn(SOURCE, size)
-    assert_matches_items(
-        lambda q, m: module(q, m, m, **call), query, memory, parameters=list(module.parameters())
-    )
+    assert_matches_items(lambda q, m: module(q, m, m, **call), query, memory, parameters=list(module.parameters()))
 
 
 @pytest.mark.parametrize(
@@ -207,8 +199,6 @@ def test_nothing_padded_is_allocated():
 
 
 def test_real_sentences_match_the_padded_model(data):
-    sizes = [
-        len(line.split()) for line in (data / "text/iwslt15-en-vi/tst2013.en").read_text().splitlines()[:64]
-    ]
+    sizes = [len(line.split()) for line in (data / "text/iwslt15-en-vi/tst2013.en").read_text().splitlines()[:64]]
     encoder, x = transformer().encoder, gl.pack(randn(sizes, WIDTH))
     assert_close(encoder(x).values(), encoder(x.padded(), src_key_padding_mask=~x.mask())[x.mask()])

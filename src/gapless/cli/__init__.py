@@ -14,15 +14,9 @@ from .doctor import doctor
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gapless", description="Never compute on zeros.")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo_parser = commands.add_parser(
-        "demo", help="train a Transformer on text, padded and ragged side by side"
-    )
+    demo_parser = commands.add_parser("demo", help="train a Transformer on text, padded and ragged side by side")
     demo_parser.add_argument(
-        "text_file",
-        nargs="?",
-        type=Path,
-        metavar="TEXT_FILE",
-        help="one example a line (default: Python's own manual)",
+        "text_file", nargs="?", type=Path, metavar="TEXT_FILE", help="one example a line (default: Python's own manual)"
     )
     commands.add_parser("doctor", help="show the target, threads, back ends and cache, and check a kernel")
     arguments = parser.parse_args(argv)

@@ -33,9 +33,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.words, self.places = nn.Embedding(_WORDS, _WIDTH), nn.Embedding(_LONGEST, _WIDTH)
         # No dropout: the two runs could not be compared if their masks differed.
-        layer = nn.TransformerEncoderLayer(
-            _WIDTH, 4, 4 * _WIDTH, dropout=0.0, activation="gelu", batch_first=True
-        )
+        layer = nn.TransformerEncoderLayer(_WIDTH, 4, 4 * _WIDTH, dropout=0.0, activation="gelu", batch_first=True)
         self.encoder, self.head = nn.TransformerEncoder(layer, 2), nn.Linear(_WIDTH, _WORDS)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
@@ -63,9 +61,7 @@ class Run:
         if self.ragged:
             ids, labels = pack(inputs), pack(targets)
         else:
-            ids, labels = (
-                nn.utils.rnn.pad_sequence(x, True, fill) for x, fill in ((inputs, 0), (targets, _IGNORED))
-            )  # type: ignore[assignment]
+            ids, labels = (nn.utils.rnn.pad_sequence(x, True, fill) for x, fill in ((inputs, 0), (targets, _IGNORED)))  # type: ignore[assignment]
         logits = self.model(ids)
         loss = F.cross_entropy(logits.view(-1, _WORDS), labels.view(-1), ignore_index=_IGNORED)
         self.optimiser.zero_grad(set_to_none=False)
@@ -81,7 +77,7 @@ def demo(console: Console, path: Path | None) -> int:
     examples, rng = _encode(lines), random.Random(0)
     batches = [rng.sample(examples, min(_BATCH, len(examples))) for _ in range(_STEPS)]
     console.print(
-        f"Training a 2-layer Transformer on {len(lines):,} examples from {path or 'the Python manual'}."
+        f"Training a 2-layer Transformer on {len(lines):,} examples from {path or 'the Python manual'}.", soft_wrap=True
     )
     torch.manual_seed(0)
     model = LanguageModel()
@@ -112,22 +108,17 @@ def demo(console: Console, path: Path | None) -> int:
     table = Table("", "padded", "ragged", "ratio", box=None, pad_edge=False)
     table.add_row("occupancy", f"{real / cells:.0%}", "100%", f"{cells / real:.1f}x")
     table.add_row(
-        f"time for {done} steps",
-        *(f"{r.seconds:.2f} s" for r in runs),
-        f"{padded.seconds / ragged.seconds:.1f}x",
+        f"time for {done} steps", *(f"{r.seconds:.2f} s" for r in runs), f"{padded.seconds / ragged.seconds:.1f}x"
     )
     table.add_row(
-        "peak memory of a step",
-        *(f"{r.peak / 2**20:.0f} MiB" for r in runs),
-        f"{padded.peak / ragged.peak:.1f}x",
+        "peak memory of a step", *(f"{r.peak / 2**20:.0f} MiB" for r in runs), f"{padded.peak / ragged.peak:.1f}x"
     )
     table.add_row("loss, first to last", *(f"{r.losses[1]:.3f} to {r.losses[done]:.3f}" for r in runs), "")
     console.print(table)
     console.print(f"Largest difference between the two runs' logits: {difference:.1e}")
     for kernel in loaded_kernels():
         console.print(
-            f"Kernel: {kernel.name}, generated for {kernel.target.name}, ran {kernel.launches} times",
-            soft_wrap=True,
+            f"Kernel: {kernel.name}, generated for {kernel.target.name}, ran {kernel.launches} times", soft_wrap=True
         )
     if not difference < _TOLERANCE:
         raise ValueError(
@@ -140,9 +131,7 @@ def _manual_paragraphs() -> list[str]:
     try:
         from pydoc_data.topics import topics
     except ImportError:
-        raise ValueError(
-            "this Python was built without its manual. Give a text file: gapless demo FILE."
-        ) from None
+        raise ValueError("this Python was built without its manual. Give a text file: gapless demo FILE.") from None
     return [text for topic in topics.values() for text in re.split(r"\n\s*\n", topic) if text.strip()]
 
 

@@ -18,14 +18,16 @@ def doctor(console: Console) -> int:
     taken, error = seconds(_attention_error)
     entries, writable = cache.survey()
     sound = error < 1e-4
+    llvmlite = importlib.metadata.version("llvmlite")
+    caches = f"L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB"
     facts = {
-        "versions": f"Python {platform.python_version()}, torch {torch.__version__}, llvmlite {importlib.metadata.version('llvmlite')}",
-        "target": f"{target.name} ({target.triple}, tuned for {target.tuned_for}); can run {', '.join(runnable_targets())}",
-        "vectors": f"{target.registers} registers of {target.vector_bytes * 8} bits; L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB",
+        "versions": f"Python {platform.python_version()}, torch {torch.__version__}, llvmlite {llvmlite}",
+        "target": f"{target.name}, tuned for {target.tuned_for}; this CPU runs {', '.join(runnable_targets())}",
+        "vectors": f"{target.registers} registers of {target.vector_bytes * 8} bits; {caches}",
         "threads": f"{torch.get_num_threads()}, on {threads.runtime_name()}",
         "CPU back end": f"generated code, LLVM {'.'.join(map(str, llvm.llvm_version_info))}",
         "GPU back end": f"{accelerator}: plain torch, no kernels" if accelerator else "no GPU found",
-        "cache": f"{cache.cache_folder()} ({entries} kernels{'' if writable else '; not writable, so each run compiles'})",
+        "cache": f"{cache.cache_folder()} ({entries} kernels{'' if writable else '; not writable'})",
         "check": f"attention {'ok' if sound else 'WRONG'}: differs from torch by {error:.1e}; took {taken:.2f} s",
     }
     for name, fact in facts.items():
@@ -36,5 +38,6 @@ def doctor(console: Console) -> int:
 def _attention_error() -> float:
     items = [torch.randn(length, 4, 64) for length in (3, 0, 130, 41)]
     x = pack(items).transpose(1, 2)
-    alone = [F.scaled_dot_product_attention(*[item.transpose(0, 1)] * 3).transpose(0, 1) for item in items]
+    heads_first = [item.transpose(0, 1) for item in items]
+    alone = [F.scaled_dot_product_attention(y, y, y).transpose(0, 1) for y in heads_first]
     return (F.scaled_dot_product_attention(x, x, x).values() - torch.cat(alone)).abs().max().item()

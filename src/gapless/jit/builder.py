@@ -226,9 +226,7 @@ class Builder:
         return builder
 
     def _unroll_hint(self, times: int) -> ir.MDValue:
-        hint = (
-            ["llvm.loop.unroll.count", ir.IntType(32)(times)] if times > 1 else ["llvm.loop.unroll.disable"]
-        )
+        hint = ["llvm.loop.unroll.count", ir.IntType(32)(times)] if times > 1 else ["llvm.loop.unroll.disable"]
         loop = self.module.add_metadata([f"loop {len(self.module.metadata)}"])
         loop.operands = (loop, self.module.add_metadata(hint))  # a loop's node starts with itself
         return loop
@@ -241,9 +239,7 @@ class Builder:
         return Pointer(self, self.ir.load((self._block + slot).ir, typ=_ADDRESS), dtype)
 
     def _claim(self, slot: int) -> Value:
-        return Value(
-            self, self.ir.atomic_rmw("add", (self._block + slot).ir, _WORD(1), "monotonic"), torch.int64
-        )
+        return Value(self, self.ir.atomic_rmw("add", (self._block + slot).ir, _WORD(1), "monotonic"), torch.int64)
 
 
 def routine(body: Callable[Concatenate[Builder, P], None]) -> Callable[Concatenate[Builder, P], None]:

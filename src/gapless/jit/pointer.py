@@ -23,9 +23,7 @@ class Pointer:
 
     def __add__(self, elements: Index) -> Pointer:
         index = self.k.value(elements, torch.int64).ir
-        return Pointer(
-            self.k, self.k.ir.gep(self.ir, [index], source_etype=ELEMENTS[self._stored]), self.dtype
-        )
+        return Pointer(self.k, self.k.ir.gep(self.ir, [index], source_etype=ELEMENTS[self._stored]), self.dtype)
 
     def __getitem__(self, at: Index) -> Value:
         return self._read(at, None, None)
@@ -48,20 +46,12 @@ class Pointer:
             mask = self.k.first_lanes(count, raw.lanes)
             self.k.intrinsic(name, ir.VoidType(), raw, self + at, self._alignment(), mask)
 
-    def prefetch(self, at: Index = 0) -> None:
-        """Asks for an element's cache line. Any address is safe."""
-        read, into_l2, data = (self.k.value(flag, torch.int32) for flag in (0, 2, 1))
-        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self + at, read, into_l2, data)
-
     def _read(self, at: Index, count: Index | None, lanes: int | None) -> Value:
         k, kind = self.k, ir_type(self._stored, lanes)
         if count is None or lanes is None:
             loaded = k.ir.load((self + at).ir, typ=kind, align=self.dtype.itemsize)
         else:
-            name, zeros = (
-                f"llvm.masked.load.{mangled(self._stored, lanes)}.p0",
-                k.value(0, self._stored, lanes),
-            )
+            name, zeros = (f"llvm.masked.load.{mangled(self._stored, lanes)}.p0", k.value(0, self._stored, lanes))
             loaded = k.intrinsic(name, kind, self + at, self._alignment(), k.first_lanes(count, lanes), zeros)
         raw = Value(k, loaded, self._stored, lanes)
         return widen(raw, self.dtype) if self.dtype in HALVES else raw

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from .builder import CACHE_LINE, Builder, round_up, routine
+from .builder import Builder, round_up, routine
 from .halves import compute_dtype
 from .pointer import Pointer
 from .target import Target
@@ -65,15 +65,15 @@ def load_tile(
     for order in _memory_order(k, source):
         if order == "rows":
             with k.loop(0, rows) as i:
-                for j, count in k.strips(columns, lanes):
-                    tile.at(i).data.store(j, scaled((source.data + i * source.row).load(j, count, lanes)))
+                for at, count in k.strips(columns, lanes):
+                    tile.at(i).data.store(at, scaled(source.at(i).data.load(at, count, lanes)))
         elif order == "columns":
             with k.loop(0, columns, lanes) as j:
                 # Past the last column, read that one again: the padding then holds ordinary numbers.
                 starts = [source.data + minimum(j + n, columns - 1) * source.column for n in range(lanes)]
-                for i, count in k.strips(rows, lanes):
-                    for n, row in enumerate(transpose([start.load(i, count, lanes) for start in starts])):
-                        tile.at(i + n).data.store(j, scaled(row))
+                for at, count in k.strips(rows, lanes):
+                    for n, row in enumerate(transpose([start.load(at, count, lanes) for start in starts])):
+                        tile.at(at + n).data.store(j, scaled(row))
         else:
             with k.loop(0, rows) as i, k.loop(0, columns, unroll=4) as j:
                 tile.at(i).data[j] = scaled(source.at(i, j).data[0])
@@ -105,23 +105,9 @@ def store_tile(
                     cell[0] = value + cell[0] if add else value
 
 
-def prefetch_rows(k: Builder, source: Matrix, rows: Index, columns: int) -> None:
-    """Asks for short rows that lie far apart, a pattern that the CPU's own prefetcher follows too late."""
-    with k.loop(0, rows) as i:
-        for j in range(0, columns, CACHE_LINE // source.data.dtype.itemsize):
-            source.at(i).data.prefetch(j)
-
-
 @routine
 def multiply(
-    k: Builder,
-    c: Matrix,
-    a: Matrix,
-    b: Matrix,
-    rows: Index,
-    depth: Index,
-    columns: Index,
-    add: bool | Pointer,
+    k: Builder, c: Matrix, a: Matrix, b: Matrix, rows: Index, depth: Index, columns: Index, add: bool | Pointer
 ) -> None:
     """`c = a @ b` on tiles, of which `a` may be transposed. With `add`, `c += a @ b`.
 
@@ -133,9 +119,7 @@ def multiply(
     for j, vectors in _pieces(k, (columns + lanes - 1) // lanes, width):
         for i, count in _pieces(k, rows, height):
             scales = add + i if isinstance(add, Pointer) else add
-            _multiply_registers(
-                k, c.at(i, j * lanes), a.at(i), b.at(0, j * lanes), count, depth, vectors, scales
-            )
+            _multiply_registers(k, c.at(i, j * lanes), a.at(i), b.at(0, j * lanes), count, depth, vectors, scales)
 
 
 def _multiply_registers(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from llvmlite import ir
@@ -66,7 +66,7 @@ class Value:
     def ir(self) -> ir.Value:
         return self._value
 
-    def like(self, value: ir.Value) -> Value:
+    def like(self, value: Any) -> Value:
         return Value(self.k, value, self.dtype, self.lanes)
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
@@ -167,9 +167,7 @@ def unify(*operands: Operand, lanes: int | None = None) -> list[Value]:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c`, fused where the target can."""
     x, y, z = unify(a, b, c)
-    return x.like(
-        x.k.intrinsic(f"llvm.fmuladd.{mangled(x.dtype, x.lanes)}", ir_type(x.dtype, x.lanes), x, y, z)
-    )
+    return x.like(x.k.intrinsic(f"llvm.fmuladd.{mangled(x.dtype, x.lanes)}", ir_type(x.dtype, x.lanes), x, y, z))
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:

@@ -63,9 +63,7 @@ class Operator:
 
         def plain_backward(ctx: Any, *grads: torch.Tensor) -> Any:
             with as_plain_tensors():  # a gradient that passed through user code may be of any subclass
-                return backward(
-                    ctx, *(g if type(g) in _PLAIN or is_observed() else g.view_as(g) for g in grads)
-                )
+                return backward(ctx, *(g if type(g) in _PLAIN or is_observed() else g.view_as(g) for g in grads))
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(plain_backward)}
         self._function = type(f"gapless_{self._name}", (torch.autograd.Function,), methods)

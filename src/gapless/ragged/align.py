@@ -20,12 +20,13 @@ def align(action: str, operands: Sequence[Any]) -> tuple[Form, list[Any]]:
     """The form that the operands broadcast to, and each as a plain operand for its packed values."""
     form = common_form(action, operands)
     like = next(operand for operand in operands if isinstance(operand, RaggedTensor))
-    return form, [
-        conform(action, operand, form) if isinstance(operand, torch.Tensor)
-        else conform(action, operand.as_operand(like, len(form.dims), form.batch_dim), form) if isinstance(operand, Length)
-        else operand
-        for operand in operands
-    ]  # fmt: skip
+
+    def plain(operand: Any) -> Any:
+        if isinstance(operand, Length):
+            operand = operand.as_operand(like, len(form.dims), form.batch_dim)
+        return conform(action, operand, form) if isinstance(operand, torch.Tensor) else operand
+
+    return form, list(map(plain, operands))
 
 
 def common_form(action: str, operands: Sequence[Any]) -> Form:
@@ -39,9 +40,7 @@ def merged(action: str, forms: Sequence[Form], rank: int) -> Form:
     lengths: dict[int, Integers] = {}
     for form in forms:
         if form.batch_dim != forms[0].batch_dim:
-            raise mixes_items(
-                action, f"would pair batch dim {forms[0].batch_dim} with batch dim {form.batch_dim}"
-            )
+            raise mixes_items(action, f"would pair batch dim {forms[0].batch_dim} with batch dim {form.batch_dim}")
         require_same_batch(action, forms[0].layout.batch, form.layout.batch)
         for dim, axis in enumerate(form.dims):
             if axis >= 0:
@@ -68,21 +67,14 @@ def conform(action: str, operand: torch.Tensor, form: Form) -> torch.Tensor:
     layout, dims = form
     if isinstance(operand, RaggedTensor):
         source, missing = operand._form.layout, len(dims) - len(operand._form.dims)
-        kinds, values = (
-            padded_to(operand._form, len(dims)).dims,
-            stored(operand)[(slice(None), *[None] * missing)],
-        )
+        kinds, values = (padded_to(operand._form, len(dims)).dims, stored(operand)[(slice(None), *[None] * missing)])
         if source is layout and kinds == dims:
             return values
     elif operand.dim() <= form.static_tail:
         return operand
     else:
         _refuse_packed(action, operand, form)
-        source, kinds, values = (
-            None,
-            (STATIC,) * len(dims),
-            operand[(None,) * (1 + len(dims) - operand.dim())],
-        )
+        source, kinds, values = (None, (STATIC,) * len(dims), operand[(None,) * (1 + len(dims) - operand.dim())])
 
     # `values` has a leading dim of rows, then a dim for each static entry of `kinds`.
     held = [dim for dim, kind in enumerate(kinds) if kind == STATIC]
@@ -96,16 +88,14 @@ def conform(action: str, operand: torch.Tensor, form: Form) -> torch.Tensor:
     if source is None and not spanned:
         return values
     if source is None and list(spanned) == [BATCH] and values.dtype in FLOATS and values.is_cpu:
-        return segment.spread(
-            values.reshape(len(values), values.shape[1:].numel()), layout.offsets, layout.total
-        ).view(layout.total, *values.shape[1:])
+        return segment.spread(values.reshape(len(values), values.shape[1:].numel()), layout.offsets, layout.total).view(
+            layout.total, *values.shape[1:]
+        )
     axes = () if source is None else tuple(dims[kinds.index(axis)] for axis in range(source.axes))
 
     def rows() -> Integers:
         items, positions = layout.cells
-        found = (
-            np.zeros_like(items) if source is None else source.rows(items, [positions[axis] for axis in axes])
-        )
+        found = np.zeros_like(items) if source is None else source.rows(items, [positions[axis] for axis in axes])
         for kind, size in spanned.items():
             found = found * size + (items if kind == BATCH else positions[kind])
         return found
@@ -135,18 +125,15 @@ def _refuse_packed(action: str, operand: torch.Tensor, form: Form) -> None:
     """Packed values would pass for a long table of positions, and give a wrong answer silently."""
     layout, dims = form
     first = dims[-operand.dim()]
-    if first >= 0 and layout.axes == 1 and BATCH not in dims[-operand.dim() :]:
-        if len(operand) == layout.total > layout.longest[first]:
-            raise ValueError(
-                f"cannot {action}: a dense operand with {layout.total} rows may be packed values or a table of "
-                "positions. Wrap values with from_packed(values, x.offsets()), or cut a table to table[:x.size(1)]."
-            )
+    is_table = first >= 0 and layout.axes == 1 and BATCH not in dims[-operand.dim() :]
+    if is_table and len(operand) == layout.total > layout.longest[first]:
+        raise ValueError(
+            f"cannot {action}: a dense operand with {layout.total} rows may be packed values or a table of "
+            "positions. Wrap values with from_packed(values, x.offsets()), or cut a table to table[:x.size(1)]."
+        )
 
 
 def require_form(action: str, form: Form, operand: RaggedTensor) -> None:
     """Raises unless the operand's batch dim and ragged dims are among those of `form`, with equal lengths."""
-    if (
-        len(operand._form.dims) > len(form.dims)
-        or merged(action, [form, operand._form], len(form.dims)) != form
-    ):
+    if len(operand._form.dims) > len(form.dims) or merged(action, [form, operand._form], len(form.dims)) != form:
         raise mixes_items(action, "got operands whose ragged dims don't correspond")

@@ -43,7 +43,5 @@ def _callee(code: CodeType, offset: int, names: frozenset[str]) -> str | None:
     def start(step: dis.Instruction) -> object:
         return step.positions and (step.positions.lineno, step.positions.col_offset)
 
-    loaded = (
-        step.argval for step in reversed(earlier) if "LOAD" in step.opname and start(step) == start(call)
-    )
+    loaded = (step.argval for step in reversed(earlier) if "LOAD" in step.opname and start(step) == start(call))
     return next((name for name in loaded if isinstance(name, str) and name in names), None)

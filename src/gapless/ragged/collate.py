@@ -17,10 +17,7 @@ Dims = int | Sequence[int] | None
 
 
 def collate(
-    batch: Sequence[Any],
-    *,
-    ragged_dims: Dims | Mapping[str | int, Dims] = None,
-    stack: Collection[str | int] = (),
+    batch: Sequence[Any], *, ragged_dims: Dims | Mapping[str | int, Dims] = None, stack: Collection[str | int] = ()
 ) -> Any:
     """A `collate_fn` that packs tensors, arrays and lists of numbers, and stacks scalars.
 
@@ -42,12 +39,9 @@ def collate(
         try:
             fields = _fields(examples)
             if fields is None:
-                named = (
-                    ragged_dims
-                    if isinstance(ragged_dims, Mapping)
-                    else dict.fromkeys(path or [""], ragged_dims)
-                )
-                dims = next((named[name] for name in reversed(path or [""]) if name in named), None)
+                dims = ragged_dims
+                if isinstance(dims, Mapping):
+                    dims = next((dims[name] for name in reversed(path) if name in dims), None)
                 return _collate_leaves(examples, dims, any(name in stack for name in path))
         except (ValueError, TypeError) as error:
             raise type(error)(f"field {'.'.join(map(str, path))}: {error}" if path else str(error)) from None
@@ -76,22 +70,17 @@ class _PackOrStack:
     stack: Any
 
     def __call__(self, batch: Sequence[torch.Tensor], **options: Any) -> torch.Tensor:
-        return (
-            self.stack(batch, **options)
-            if all(item.shape == batch[0].shape for item in batch)
-            else pack(batch)
-        )
+        return self.stack(batch, **options) if all(item.shape == batch[0].shape for item in batch) else pack(batch)
 
 
 def _is_numbers(example: Any) -> bool:
-    return isinstance(example, list) and all(
-        isinstance(entry, Number) or _is_numbers(entry) for entry in example
-    )
+    return isinstance(example, list) and all(isinstance(entry, Number) or _is_numbers(entry) for entry in example)
 
 
 def _fields(examples: Sequence[Any]) -> dict[Any, list[Any]] | None:
     """Each field's values across the examples, or None if they are leaves."""
     first = examples[0]
+    rows: list[dict[Any, Any]]
     for kind in (Mapping, tuple):
         for number, example in enumerate(examples):
             if isinstance(example, kind) != isinstance(first, kind):
@@ -103,7 +92,7 @@ def _fields(examples: Sequence[Any]) -> dict[Any, list[Any]] | None:
     elif isinstance(first, Mapping):
         rows = [dict(example) for example in examples]
     elif isinstance(first, tuple):
-        rows = [dict(zip(getattr(e, "_fields", range(len(e))), e, strict=True)) for e in examples]
+        rows = [dict(zip(getattr(e, "_fields", None) or range(len(e)), e, strict=True)) for e in examples]
     elif (
         isinstance(first, list)
         and not all(map(_is_numbers, examples))
@@ -114,9 +103,7 @@ def _fields(examples: Sequence[Any]) -> dict[Any, list[Any]] | None:
         return None
     for number, row in enumerate(rows):
         if row.keys() != rows[0].keys():
-            raise ValueError(
-                f"example {number} has the fields {list(row)}, but example 0 has {list(rows[0])}."
-            )
+            raise ValueError(f"example {number} has the fields {list(row)}, but example 0 has {list(rows[0])}.")
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 

@@ -2,24 +2,33 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from ..kernels.offsets import Integers, checked
 from .form import BATCH, STATIC, Form
 from .layout import Layout, on_device
 from .tensor import RaggedTensor, mark, stored
+from .time_order import time_order
 
 
 def pack(items: Iterable[torch.Tensor], ragged_dims: int | Sequence[int] | None = None) -> RaggedTensor:
     """Copies tensors of one rank into a batch of shape `(batch, ...)`. Differentiable.
 
     Args:
-        items: tensors of one rank, dtype and device.
+        items: tensors of one rank, dtype and device; or a `torch.nested` tensor, or a `PackedSequence`.
         ragged_dims: the items' dims that are ragged; the others must match. By default dim 0, even if all
             its sizes are equal, and every other dim whose sizes differ.
     """
+    if isinstance(items, PackedSequence):
+        return _from_time_order(items)
+    if isinstance(items, torch.Tensor) and items.is_nested:
+        if items.layout == torch.jagged and ragged_dims is None:
+            return _from_jagged(items)
+        items = items.unbind()
     items = list(items)
     _require_alike(items)
     rank, sizes = items[0].dim(), np.array([item.shape for item in items], dtype=np.int64)
@@ -50,19 +59,13 @@ def from_padded(padded: torch.Tensor, lengths: torch.Tensor | Sequence[int]) -> 
     given = lengths.numpy(force=True) if isinstance(lengths, torch.Tensor) else np.asarray(lengths)
     if given.dtype == np.bool_:
         if given.shape != padded.shape[:2]:
-            raise ValueError(
-                f"the mask has shape {given.shape}, but the batch needs {tuple(padded.shape[:2])}."
-            )
+            raise ValueError(f"the mask has shape {given.shape}, but the batch needs {tuple(padded.shape[:2])}.")
         layout, (items, *positions) = Layout.of(given.sum(axis=1)), np.nonzero(given)
     else:
         layout = Layout.of(*_checked_lengths(given, padded.shape).T)
         items, positions = layout.cells
     if padded.is_contiguous():
-        places = (
-            np.ravel_multi_index((items, *positions), padded.shape[: 1 + layout.axes])
-            if len(items)
-            else items
-        )
+        places = np.ravel_multi_index((items, *positions), padded.shape[: 1 + layout.axes]) if len(items) else items
         values = padded.flatten(0, layout.axes).index_select(0, on_device(places, padded.device))
     else:
         values = padded[tuple(on_device(index, padded.device) for index in (items, *positions))]
@@ -76,6 +79,23 @@ def from_packed(values: torch.Tensor, offsets: torch.Tensor | Sequence[int]) -> 
     return mark(stored(values), Form.standard(layout, values.dim() - 1))
 
 
+def _from_jagged(nested: Any) -> Any:
+    """A view, unless the nested tensor skips some of its values."""
+    dim = next(dim for dim, size in enumerate(nested.shape) if not isinstance(size, int))
+    values, offsets = nested.values().movedim(dim - 1, 0), nested.offsets()
+    if nested.lengths() is not None or offsets[0] != 0 or offsets[-1] != len(values):
+        return pack(nested.unbind(), dim - 1)
+    return from_packed(values, offsets).movedim(1, dim)
+
+
+def _from_time_order(sequence: PackedSequence) -> Any:
+    sizes = sequence.batch_sizes.numpy()
+    layout = Layout.of(np.searchsorted(-sizes, -np.arange(sizes[0])))
+    places = on_device(time_order(layout).places, sequence.data.device)
+    x = mark(sequence.data.index_select(0, places), Form.standard(layout, sequence.data.dim() - 1))
+    return x if sequence.unsorted_indices is None else x[sequence.unsorted_indices]
+
+
 def _require_dense(name: str, tensor: object, rank: int) -> None:
     if not isinstance(tensor, torch.Tensor) or isinstance(tensor, RaggedTensor):
         raise TypeError(f"{name} must be a dense tensor, not a {type(tensor).__name__}.")
@@ -87,9 +107,7 @@ def _require_dense(name: str, tensor: object, rank: int) -> None:
 
 def _require_alike(items: list[torch.Tensor]) -> None:
     if not items:
-        raise ValueError(
-            "cannot pack no items: their shape and dtype are unknown. Use from_packed(values, [0])."
-        )
+        raise ValueError("cannot pack no items: their shape and dtype are unknown. Use from_packed(values, [0]).")
     first = items[0]
     for number, item in enumerate(items):
         _require_dense(f"item {number}", item, rank=0 if number else 1)
@@ -111,9 +129,7 @@ def _named_dims(dims: int | Sequence[int], rank: int) -> list[int]:
 
 def _checked_lengths(given: np.ndarray, shape: torch.Size) -> Integers:
     if given.size and given.dtype.kind not in "iu":
-        raise TypeError(
-            f"lengths must be integers or a boolean mask, not {given.dtype}. For a mask, use .bool()."
-        )
+        raise TypeError(f"lengths must be integers or a boolean mask, not {given.dtype}. For a mask, use .bool().")
     if given.shape == shape[:2] and given.size and set(np.unique(given)) <= {0, 1}:
         raise TypeError("lengths looks like a mask of zeros and ones. Pass mask.bool().")
     lengths = (given[:, None] if given.ndim == 1 else given).astype(np.int64)

@@ -11,6 +11,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 # A rule takes the op and the op's arguments. It returns NotImplemented to have the op run item by item.
 RULES: dict[Op, Callable[..., Any]] = {}
+ELEMENTWISE: set[Op] = set()  # ops that can skip their rule when the operands need no aligning
 _NAMESPACES = [(space, frozenset(dir(space))) for space in (torch, torch.Tensor, F, torch.special)]
 
 
@@ -43,9 +44,7 @@ def setters(names: str) -> list[Op]:
 
 def name_of(op: Op) -> str:
     name = getattr(op, "__name__", repr(op))
-    return (
-        getattr(getattr(op, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
-    )
+    return getattr(getattr(op, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
 
 
 def mixes_items(op: Op | str, how: str) -> ValueError:

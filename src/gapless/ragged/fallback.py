@@ -4,7 +4,6 @@ Nothing is known about the op, so it is first tried on a small dense batch. That
 keep the batch dim, whether its dense operands are shared or per item, and whether it mixes items.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,9 +33,7 @@ def item_by_item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for other in batches:
         require_same_batch(name, count, other._form.layout.batch)
     if (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
-        raise mixes_items(
-            op, "has no rule for ragged batches, and works in place. Use the form that returns a result"
-        )
+        raise mixes_items(op, "has no rule for ragged batches, and works in place. Use the form that returns a result")
     _refuse_batch_dim(op, first, call)
     items = {id(x): [item.unsqueeze(x._form.batch_dim) for item in items_of(x)] for x in batches}
     split, batch_dims = _study(op, call, first, items)
@@ -58,12 +55,8 @@ def _invoke(op: Op, call: Call) -> Any:
 
 def _refuse_batch_dim(op: Op, x: RaggedTensor, call: Call) -> None:
     named = [call[1], *(dict(zip(names, call[0], strict=False)) for names in argument_names(name_of(op)))]
-    dims = [
-        arguments[key] for arguments in named for key in ("dim", "dims", "dim1", "dim2") if key in arguments
-    ]
-    if any(
-        type(dim) is int and dim in (x._form.batch_dim, x._form.batch_dim - x.dim()) for dim in leaves(dims)
-    ):
+    dims = [arguments[key] for arguments in named for key in ("dim", "dims", "dim1", "dim2") if key in arguments]
+    if any(type(dim) is int and dim in (x._form.batch_dim, x._form.batch_dim - x.dim()) for dim in leaves(dims)):
         raise mixes_items(op, "along the batch dim would mix the items")
 
 
@@ -86,9 +79,7 @@ def _study(
     """Which dense operands to split by item, and the batch dim of each result."""
     count, at = first._form.layout.batch, first._form.batch_dim
     largest = int(first._form.layout.counts.argmax())
-    dense = [
-        leaf for leaf in leaves(call) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, RaggedTensor)
-    ]
+    dense = [leaf for leaf in leaves(call) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, RaggedTensor)]
     per_item = {
         id(x): dim
         for x in dense
@@ -99,13 +90,7 @@ def _study(
     for split in [{}, per_item] if per_item else [{}]:
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                found = _probe(
-                    op,
-                    call,
-                    lambda c, split=split: _for_item(c, largest, items, split),
-                    split,
-                    3 if count == 2 else 2,
-                )
+                found = _probe(op, call, _for_item(call, largest, items, split), split, 3 if count == 2 else 2)
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             failure = error
             continue
@@ -114,9 +99,7 @@ def _study(
     raise mixes_items(op, "has no rule for ragged batches, and does not work on each item alone") from failure
 
 
-def _probe(
-    op: Op, call: Call, alone: Callable[[Call], Call], split: dict[int, int], size: int
-) -> list[int | None] | None:
+def _probe(op: Op, call: Call, alone: Call, split: dict[int, int], size: int) -> list[int | None] | None:
     """Each result's batch dim, or None if a batch of `size` variants of one item differs from each alone."""
 
     def batch_dim(leaf: Any) -> int | None:
@@ -124,7 +107,7 @@ def _probe(
 
     def variant(number: int) -> list[Any]:
         """Copies, since the op may write to its operands. Variants are shuffled, and scaled towards zero."""
-        copies = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(alone(call))]
+        copies = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(alone)]
         for n, original in enumerate(leaves(call)):
             if number and isinstance(original, RaggedTensor) and batch_dim(original) is not None:
                 x = copies[n]
@@ -149,10 +132,7 @@ def _probe(
         for leaf, fresh, *column in zip(leaves(call), variant(0), *variants, strict=True)
     ]
     state, together = torch.get_rng_state(), run(batch)
-    is_random, singles = (
-        not torch.equal(state, torch.get_rng_state()),
-        [run(operands) for operands in variants],
-    )
+    is_random, singles = (not torch.equal(state, torch.get_rng_state()), [run(operands) for operands in variants])
     if len(together) != len(singles[0]):
         return None
     found: list[int | None] = []
@@ -162,11 +142,7 @@ def _probe(
                 return None
             found.append(None)
             continue
-        grown = [
-            d
-            for d in range(whole.dim())
-            if whole.dim() == parts[0].dim() and whole.size(d) != parts[0].size(d)
-        ]
+        grown = [d for d in range(whole.dim()) if whole.dim() == parts[0].dim() and whole.size(d) != parts[0].size(d)]
         if (
             len(grown) != 1
             or any(part.shape != parts[0].shape for part in parts)
@@ -196,10 +172,12 @@ def _assemble(op: Op, like: RaggedTensor, parts: tuple[Any, ...], batch_dim: int
     # A dim is ragged if its sizes differ, or follow a ragged dim that stood in the same place.
     shape = [size for dim, size in enumerate(like.shape) if dim != like._form.batch_dim]
     sizes = list(zip(*(item.shape for item in items), strict=True))
-    ragged = [
-        dim
-        for dim, each in enumerate(sizes)
-        if len(set(each)) > 1 or (len(sizes) == len(shape) and isinstance(shape[dim], Length) and each[0] != 1)
-        or (dim < len(shape) and isinstance(shape[dim], Length) and each == tuple(shape[dim].each))
-    ]  # fmt: skip
+
+    def follows(dim: int) -> bool:
+        size = shape[dim] if dim < len(shape) else None
+        return isinstance(size, Length) and (
+            sizes[dim] == tuple(size.each) or (len(sizes) == len(shape) and sizes[dim][0] != 1)
+        )
+
+    ragged = [dim for dim, each in enumerate(sizes) if len(set(each)) > 1 or follows(dim)]
     return (pack(items, ragged) if ragged else torch.stack(items)).movedim(0, batch_dim)

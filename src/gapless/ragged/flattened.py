@@ -26,17 +26,13 @@ class Flattened(torch.Tensor):
     _time_major: bool
 
     @classmethod
-    def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op in _ENGINE:
             return RULES[op](op, *args, **kwargs)
         operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         first, *others = (operand for operand in operands if isinstance(operand, Flattened))
-        if (
-            op in _RESHAPES
-            and args[0] is first
-            and (sizes := _batch_shape(op, first, (*args[1:], *kwargs.values())))
-        ):
+        if op in _RESHAPES and args[0] is first and (sizes := _batch_shape(op, first, (*args[1:], *kwargs.values()))):
             x = mark(stored(first), Form.standard(first._layout, first.dim() - 1))
             return (x.transpose(0, 1) if first._time_major else x).reshape(sizes)
         if RaggedTensor in types:
@@ -66,7 +62,7 @@ class Flattened(torch.Tensor):
             else result
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(stored(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

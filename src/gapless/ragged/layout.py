@@ -29,6 +29,7 @@ class Layout:
         self.starts: Integers = running_sum(self.counts)
         self.total = int(self.starts[-1])
         self.longest: tuple[int, ...] = tuple(sizes.max(axis=0, initial=0).tolist())
+        self._lengths = tuple(np.ascontiguousarray(sizes.T))
         self._cache: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -39,7 +40,7 @@ class Layout:
         return _known.get(key) or _known.setdefault(key, Layout(sizes))
 
     def lengths(self, axis: int) -> Integers:
-        return self.sizes[:, axis]
+        return self._lengths[axis]
 
     def select(self, axes: Sequence[int]) -> Layout:
         """The layout of these axes alone, in this order."""
@@ -89,9 +90,7 @@ def on_device(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor
 
 def require_same_batch(action: str, left: int, right: int) -> None:
     if left != right:
-        raise ValueError(
-            f"cannot {action} batches of {left} and {right} items. Pack both from the same examples."
-        )
+        raise ValueError(f"cannot {action} batches of {left} and {right} items. Pack both from the same examples.")
 
 
 def require_same_lengths(action: str, left: Integers, right: Integers) -> None:

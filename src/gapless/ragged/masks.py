@@ -28,9 +28,7 @@ def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return mask
 
 
-def read_masks(
-    masks: list[torch.Tensor], queries: Integers, keys: Integers, dtype: torch.dtype
-) -> Restriction:
+def read_masks(masks: list[torch.Tensor], queries: Integers, keys: Integers, dtype: torch.dtype) -> Restriction:
     """Masks broadcast to `(batch, heads, queries, keys)`. A padding mask vanishes, and a band becomes a window."""
     window, biases = Restriction().window, []
     for mask in needed_masks(masks, queries, keys):
@@ -108,12 +106,7 @@ def _is_padding(mask: torch.Tensor, keys: Integers) -> bool:
 
 def _band(mask: torch.Tensor) -> tuple[int | None, int | None] | None:
     """`(before, after)` if the mask lets query `i` see exactly keys `i - before` to `i + after`."""
-    if (
-        isinstance(mask, RaggedTensor)
-        or mask.requires_grad
-        or mask.shape[:2] != (1, 1)
-        or 1 in mask.shape[2:]
-    ):
+    if isinstance(mask, RaggedTensor) or mask.requires_grad or mask.shape[:2] != (1, 1) or 1 in mask.shape[2:]:
         return None
     seen = mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0
     rows, columns = seen.shape

@@ -17,9 +17,7 @@ def take_rows(x: RaggedTensor, rows: Integers) -> torch.Tensor:
     return values.index_select(0, on_device(rows, values.device))
 
 
-def remap(
-    x: RaggedTensor, dim: int, lengths: Integers, source: Callable[[Integers, Integers], Integers]
-) -> RaggedTensor:
+def remap(x: RaggedTensor, dim: int, lengths: Integers, source: Callable[..., Integers]) -> RaggedTensor:
     """Gives ragged `dim` new lengths. Position `p` of item `i` comes from position `source(i, p)`."""
     old, dims = x._form
     new = old.resized(dims[dim], lengths)
@@ -42,9 +40,7 @@ def without_axes(values: torch.Tensor, layout: Layout, dims: Sequence[int]) -> t
     kept = sorted(kind for kind in dims if kind >= 0)
     if not kept:
         return values.movedim(0, list(dims).index(BATCH))
-    return mark(
-        values, Form(layout.select(kept), tuple(kept.index(kind) if kind >= 0 else kind for kind in dims))
-    )
+    return mark(values, Form(layout.select(kept), tuple(kept.index(kind) if kind >= 0 else kind for kind in dims)))
 
 
 def make_static(x: RaggedTensor, dim: int, size: int) -> torch.Tensor:
@@ -65,19 +61,13 @@ def make_ragged(x: torch.Tensor, dims: Sequence[int], batch_dim: int = 0) -> Rag
     if not isinstance(x, RaggedTensor):
         ragged = sorted(dims)
         layout = Layout.of(*(np.full(x.size(batch_dim), x.size(dim)) for dim in ragged))
-        kinds = tuple(
-            BATCH if d == batch_dim else ragged.index(d) if d in ragged else STATIC for d in range(x.dim())
-        )
+        kinds = tuple(BATCH if d == batch_dim else ragged.index(d) if d in ragged else STATIC for d in range(x.dim()))
         form = Form(layout, kinds)
         return mark(stored(x.permute(form.dense_order()).flatten(0, len(ragged))), form)
     old, kinds = x._form
     ragged = sorted({*dims, *(dim for dim, kind in enumerate(kinds) if kind >= 0)})
     if len(ragged) == old.axes:
         return in_order(x, x._form.axes)
-    lengths = [
-        old.lengths(kinds[dim]) if kinds[dim] >= 0 else np.full(old.batch, x.size(dim)) for dim in ragged
-    ]
-    form = Form(
-        Layout.of(*lengths), tuple(ragged.index(d) if d in ragged else kind for d, kind in enumerate(kinds))
-    )
+    lengths = [old.lengths(kinds[dim]) if kinds[dim] >= 0 else np.full(old.batch, x.size(dim)) for dim in ragged]
+    form = Form(Layout.of(*lengths), tuple(ragged.index(d) if d in ragged else kind for d, kind in enumerate(kinds)))
     return mark(expanded("rearrange", x, form), form)

@@ -29,9 +29,7 @@ class TokenBatchSampler(Sampler[list[int]]):
     ) -> None:
         given = lengths.numpy(force=True) if isinstance(lengths, torch.Tensor) else np.asarray(lengths)
         if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
-            raise TypeError(
-                f"lengths must be one integer for each example, not {given.dtype} of shape {given.shape}."
-            )
+            raise TypeError(f"lengths must be one integer for each example, not {given.dtype} of shape {given.shape}.")
         if operator.index(max_tokens) < 1:
             raise ValueError(f"max_tokens must be at least 1, not {max_tokens}.")
         for item in np.flatnonzero(given < 0)[:1]:
@@ -76,12 +74,7 @@ class TokenBatchSampler(Sampler[list[int]]):
 
     def _identity(self) -> dict[str, int]:
         settings = {"max_tokens": self._max_tokens, "shuffle": int(self._shuffle), "seed": self._seed}
-        return {
-            "examples": len(self._lengths),
-            "tokens": sum(self._lengths),
-            "ranks": _ranks()[1],
-            **settings,
-        }
+        return {"examples": len(self._lengths), "tokens": sum(self._lengths), "ranks": _ranks()[1], **settings}
 
     def _batches(self) -> list[list[int]]:
         rank, ranks = _ranks()
@@ -95,9 +88,7 @@ class TokenBatchSampler(Sampler[list[int]]):
 
 
 def _ranks() -> tuple[int, int]:
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def _steps(order: list[int], lengths: list[int], budget: int, ranks: int) -> list[list[list[int]]]:
@@ -118,7 +109,8 @@ def _steps(order: list[int], lengths: list[int], budget: int, ranks: int) -> lis
             lender = next(lenders, None)
             if lender is None:
                 raise ValueError(
-                    f"{len(order)} examples can't fill {len(steps)} steps on {ranks} ranks. Raise max_tokens, or use fewer ranks."
+                    f"{len(order)} examples can't fill {len(steps)} steps on {ranks} ranks. "
+                    "Raise max_tokens, or use fewer ranks."
                 )
             batch.append(lender.pop())
     return steps

@@ -71,9 +71,7 @@ class Segments:
         if how == "sum":
             return initial.index_add(0, self.owners()[0], values)
         index = self.owners()[0][:, None].expand_as(values)
-        return initial.scatter_reduce(
-            0, index, values, how if how == "prod" else f"a{how}", include_self=how == "prod"
-        )
+        return initial.scatter_reduce(0, index, values, how if how == "prod" else f"a{how}", include_self=how == "prod")
 
     def spread(self, rows: torch.Tensor) -> torch.Tensor:
         """Repeats each segment's row over its rows."""

@@ -41,11 +41,7 @@ class BatchSize(int):
     """`x.size(0)`. Times a length, it is the number of real positions in the batch."""
 
     def __mul__(self, other: Any) -> Any:
-        return (
-            int(other.each.sum())
-            if isinstance(other, Length) and len(other.each) == self
-            else int(self) * other
-        )
+        return int(other.each.sum()) if isinstance(other, Length) and len(other.each) == self else int(self) * other
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -118,14 +114,10 @@ class Length(int):
 
     def as_operand(self, like: torch.Tensor, rank: int, batch_dim: int) -> torch.Tensor:
         """The lengths along dim `batch_dim` of `rank`, promoting `like` no more than a Python int would."""
-        lengths = on_device(self.each.copy(), like.device).view(
-            [-1 if d == batch_dim else 1 for d in range(rank)]
-        )
+        lengths = on_device(self.each.copy(), like.device).view([-1 if d == batch_dim else 1 for d in range(rank)])
         return lengths if like.dtype == torch.bool else lengths.to(like.dtype)
 
-    def _hook(
-        cls: Any, op: Op, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def _hook(cls: Any, op: Op, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, torch.Tensor) and hasattr(kind, "occupancy") for kind in types):
             return NotImplemented  # the ragged tensor's own rule reads its sizes
         kwargs = kwargs or {}

@@ -5,19 +5,25 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from ..torch_private import as_plain_tensors
-from .dispatch import RULES, Op
+from .dispatch import ELEMENTWISE, RULES, Op
 from .form import BATCH, STATIC, Form, inverse
 from .layout import Layout
 from .sizes import BatchSize, Length, Origin
+from .trees import mapped
 
 _FORMAT = 1  # of what `__reduce_ex__` writes
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+_FIRST_ARGUMENTS = ("input", "tensors", "self")
+_RESPELLED = frozenset((*_KEYWORD_ALIASES, *_FIRST_ARGUMENTS, "out"))
+_NO_KEYWORDS: dict[str, Any] = {}
+_DENSE, _CONSTANTS = {torch.Tensor, torch.nn.Parameter}, {bool, int, float, str, type(None)}
 _ITEMS_SHOWN = 6
 
 
@@ -34,12 +40,38 @@ class RaggedTensor(torch.Tensor):
         raise TypeError("make a RaggedTensor with gapless.pack, from_padded or from_packed.")
 
     @classmethod
-    def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if kwargs:
+    def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or _NO_KEYWORDS
+        if kwargs and not _RESPELLED.isdisjoint(kwargs):
             return _call_with_keywords(op, args, kwargs)
+        if op in ELEMENTWISE:
+            # The commonest call, spelled out because each Python call here costs a third of a small op.
+            form, dense_rank = None, 0
+            for operand in (*args, *kwargs.values()) if kwargs else args:
+                kind = type(operand)
+                if kind is RaggedTensor and (form is None or operand._form == form):
+                    form = operand._form
+                elif kind in _DENSE:
+                    dense_rank = max(dense_rank, operand.dim())
+                elif kind not in _CONSTANTS:
+                    break
+            else:
+                if form and (not dense_rank or dense_rank <= form.static_tail):
+                    with as_plain_tensors():
+                        result = op(*args, **kwargs)
+                    return mark(result, form) if type(result) is torch.Tensor else marked(result, form)
         handler = RULES.get(op)
-        result = handler(op, *args) if handler else NotImplemented
-        return cls._fallback(op, args, {}) if result is NotImplemented else result
+        if handler is not None:
+            result = handler(op, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return cls._fallback(op, args, kwargs)
+
+    if TYPE_CHECKING:  # these always give a ragged tensor back
+
+        def clone(self, **options: Any) -> Self: ...
+        def movedim(self, source: Any, destination: Any) -> Self: ...
+        def transpose(self, dim0: Any, dim1: Any) -> Self: ...
 
     def values(self) -> torch.Tensor:
         """The packed values, `(total, *static dims)`, as a plain tensor that shares memory and gradients."""
@@ -71,30 +103,32 @@ class RaggedTensor(torch.Tensor):
         real = torch.ones(layout.total, dtype=torch.bool, device=self.device)
         return _pad(real, Form(layout, tuple(kind for kind in dims if kind != STATIC)), False)
 
+    def to_nested(self) -> torch.Tensor:
+        """The batch as a jagged `torch.nested` tensor, with no copy. It needs one ragged dim, after the batch."""
+        layout, dims = self._form
+        if dims[0] != BATCH or layout.axes > 1:
+            raise ValueError(
+                f"a jagged tensor has its batch first and one ragged dim, unlike shape {tuple(self.shape)}."
+            )
+        shortest, longest = int(layout.counts.min(initial=layout.total)), layout.longest[0]
+        values = stored(self).movedim(0, dims.index(0) - 1)
+        return torch.nested.nested_tensor_from_jagged(values, self.offsets(), None, dims.index(0), shortest, longest)
+
+    def to_packed_sequence(self) -> PackedSequence:
+        """A `(batch, length, ...)` or `(length, batch, ...)` batch as a `PackedSequence`. No item may be empty."""
+        return pack_padded_sequence(self, self.lengths().cpu(), self._form.batch_dim == 0, enforce_sorted=False)
+
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter(self.unbind(0))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         (layout, dims), values = self._form, stored(self)
-        shape = ", ".join(
-            f"<={size}" if kind >= 0 else str(size) for kind, size in zip(dims, self.shape, strict=True)
-        )
-        lengths = [
-            str(size)
-            for size in self._form.layout.sizes[: _ITEMS_SHOWN + 1, self._form.axes]
-            .squeeze(-1 if layout.axes == 1 else ())
-            .tolist()
-        ]
-        shown = ", ".join([*lengths[:_ITEMS_SHOWN], "..."] if layout.batch > _ITEMS_SHOWN else lengths)
-        notes = [
-            f"shape=({shape})",
-            f"lengths=[{shown}]",
-            f"occupancy={self.occupancy:.0%}",
-            f"dtype={values.dtype}",
-        ]
-        notes += [f"device='{values.device}'"] * (not values.is_cpu) + [
-            "requires_grad=True"
-        ] * self.requires_grad
+        shape = ", ".join(f"<={size}" if kind >= 0 else str(size) for kind, size in zip(dims, self.shape, strict=True))
+        first = layout.sizes[:_ITEMS_SHOWN, self._form.axes].tolist()
+        lengths = ["x".join(map(str, size)) for size in first]
+        shown = ", ".join(lengths + ["..."] * (layout.batch > _ITEMS_SHOWN))
+        notes = [f"shape=({shape})", f"lengths=[{shown}]", f"occupancy={self.occupancy:.0%}", f"dtype={values.dtype}"]
+        notes += [f"device='{values.device}'"] * (not values.is_cpu) + ["requires_grad=True"] * self.requires_grad
         body = repr(values.detach()).replace("\n", "\n" + " " * len("  values="))
         return f"RaggedTensor({', '.join(notes)},\n  values={body})"
 
@@ -107,9 +141,7 @@ class RaggedTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> RaggedTensor:
         if not self.is_leaf:
-            raise RuntimeError(
-                "only a tensor that is a leaf of autograd's graph can be deep-copied. Use .clone()."
-            )
+            raise RuntimeError("only a tensor that is a leaf of autograd's graph can be deep-copied. Use .clone().")
         twin = mark(stored(self).detach().clone().requires_grad_(self.requires_grad), self._form)
         twin.grad = copy.deepcopy(self.grad, memo)
         return twin
@@ -120,6 +152,11 @@ def mark(values: torch.Tensor, form: Form) -> RaggedTensor:
     values.__class__ = RaggedTensor
     values._form = form  # type: ignore[attr-defined]
     return values  # type: ignore[return-value]
+
+
+def marked(result: Any, form: Form) -> Any:
+    """Marks each plain tensor in an op's result. An operand that the op returned is ragged already."""
+    return mapped(lambda part: mark(part, form) if type(part) is torch.Tensor else part, result)
 
 
 def stored(x: torch.Tensor) -> torch.Tensor:
@@ -147,12 +184,8 @@ def in_order(x: RaggedTensor, axes: tuple[int, ...]) -> RaggedTensor:
     if axes == tuple(range(old.axes)):
         return x
     new, places, values = old.select(axes), inverse(axes), stored(x)
-    rows = old.index(
-        ("order", axes), values.device, lambda: old.rows(new.cells[0], [new.cells[1][n] for n in places])
-    )
-    return mark(
-        values.index_select(0, rows), Form(new, tuple(places[kind] if kind >= 0 else kind for kind in dims))
-    )
+    rows = old.index(("order", axes), values.device, lambda: old.rows(new.cells[0], [new.cells[1][n] for n in places]))
+    return mark(values.index_select(0, rows), Form(new, tuple(places[kind] if kind >= 0 else kind for kind in dims)))
 
 
 def items_of(x: RaggedTensor) -> tuple[torch.Tensor, ...]:
@@ -160,9 +193,7 @@ def items_of(x: RaggedTensor) -> tuple[torch.Tensor, ...]:
     layout, values = x._form.layout, stored(x)
     parts = values.split(layout.counts.tolist()) if layout.batch else ()
     if layout.axes > 1:
-        parts = tuple(
-            part.unflatten(0, size) for part, size in zip(parts, layout.sizes.tolist(), strict=True)
-        )
+        parts = tuple(part.unflatten(0, size) for part, size in zip(parts, layout.sizes.tolist(), strict=True))
     order = inverse(x._form.dense_order()[1:])
     return parts if order == sorted(order) else tuple(part.permute(order) for part in parts)
 
@@ -173,11 +204,7 @@ def _pad(values: torch.Tensor, form: Form, fill: float) -> torch.Tensor:
     places = layout.index(
         "padded",
         values.device,
-        lambda: (
-            np.ravel_multi_index((layout.cells[0], *layout.cells[1]), grid)
-            if layout.total
-            else layout.cells[0]
-        ),
+        lambda: np.ravel_multi_index((layout.cells[0], *layout.cells[1]), grid) if layout.total else layout.cells[0],
     )
     dense = values.new_full((math.prod(grid), *values.shape[1:]), fill).index_copy_(0, places, values)
     order = inverse(form.dense_order())
@@ -188,22 +215,18 @@ def _call_with_keywords(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """Gives rules one spelling of the arguments, and serves `out=` for all of them."""
     given, out = dict(kwargs), kwargs.get("out")
     given.pop("out", None)
-    for first in ("input", "tensors", "self"):
+    for first in _FIRST_ARGUMENTS:
         if not args and first in given:
             args = (given.pop(first),)
     handler = RULES.get(op)
     result = NotImplemented
     if handler:
-        result = handler(
-            op, *args, **{_KEYWORD_ALIASES.get(name, name): value for name, value in given.items()}
-        )
+        result = handler(op, *args, **{_KEYWORD_ALIASES.get(name, name): value for name, value in given.items()})
     if result is NotImplemented:
         result = RaggedTensor._fallback(op, args, given)
     if out is None:
         return result
-    for target, source in zip(
-        *((x,) if isinstance(x, torch.Tensor) else x for x in (out, result)), strict=True
-    ):
+    for target, source in zip(*((x,) if isinstance(x, torch.Tensor) else x for x in (out, result)), strict=True):
         if (
             type(target) is not type(source)
             or target.shape != source.shape
@@ -221,16 +244,12 @@ def _restore(
 ) -> RaggedTensor:
     """Saved files name this function, so it must stay importable from here and read every version."""
     if version != _FORMAT:
-        raise ValueError(
-            f"this RaggedTensor was saved in format {version}, newer than {_FORMAT}. Upgrade gapless."
-        )
+        raise ValueError(f"this RaggedTensor was saved in format {version}, newer than {_FORMAT}. Upgrade gapless.")
     layout = Layout.of(*lengths)
     expected = sorted(Form.standard(layout, values.dim() - 1).dims)
     exact_total = sum(map(math.prod, layout.sizes.tolist()))
     if (layout.sizes < 0).any() or values.shape[:1] != (exact_total,) or sorted(dims) != expected:
-        raise ValueError(
-            f"a saved RaggedTensor is damaged: its sizes don't fit values of shape {tuple(values.shape)}."
-        )
+        raise ValueError(f"a saved RaggedTensor is damaged: its sizes don't fit values of shape {tuple(values.shape)}.")
     return mark(values.detach().requires_grad_(requires_grad), Form(layout, tuple(dims)))
 
 

@@ -61,10 +61,7 @@ def attention(
 def _check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
     require_alike("attention", query=query, key=key, value=value)
     q, k, v = query.shape, key.shape, value.shape
-    if (
-        not (len(q) == len(k) == len(v) == 3 and q[2] == k[2] and k[:2] == v[:2] and q[1] and k[1])
-        or q[1] % k[1]
-    ):
+    if not (len(q) == len(k) == len(v) == 3 and q[2] == k[2] and k[:2] == v[:2] and q[1] and k[1]) or q[1] % k[1]:
         raise ValueError(
             f"attention got query {tuple(q)}, key {tuple(k)} and value {tuple(v)}. Each must be (total, heads, "
             "dim): query and key with one dim, key and value with one total and heads that divide the query's."
@@ -102,9 +99,7 @@ def _checked_call(*arguments: Any) -> cpu.Call:
     return cpu.Call(query, key, value, queries, keys, bias, seed, scale, before, after, p)
 
 
-def _fake_forward(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any
-) -> tuple[torch.Tensor, ...]:
+def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
     total, heads, _dim = query.shape
     stats = query.new_empty((heads, 2, total), dtype=compute_dtype(query.dtype))
     return query.new_empty((total, heads, value.size(2))), stats
@@ -117,7 +112,7 @@ def _run_backward(
     total, heads, _ = call.query.shape
     if not grad.shape == out.shape == (total, heads, call.value.size(2)) or stats.shape != (heads, 2, total):
         raise ValueError("attention_backward needs the results of attention on the same arguments.")
-    *grads, pair_grad = cpu.backward(call, grad, out, stats.contiguous(), bias_grad)
+    *grads, pair_grad = cpu.run_backward(call, grad, out, stats.contiguous(), bias_grad)
     return *grads, _fold_bias_grad(
         pair_grad, call.bias, call
     ) if bias_grad and call.bias is not None else grad.new_empty(0)
@@ -140,9 +135,9 @@ def _fake_backward(
     grad: torch.Tensor, out: Any, stats: Any, bias_grad: bool, *arguments: Any
 ) -> tuple[torch.Tensor, ...]:
     bias = arguments[5]
-    return *(x.new_empty(x.shape) for x in arguments[:3]), bias.new_empty(
-        bias.shape
-    ) if bias_grad else grad.new_empty(0)
+    return *(x.new_empty(x.shape) for x in arguments[:3]), bias.new_empty(bias.shape) if bias_grad else grad.new_empty(
+        0
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -163,7 +158,7 @@ _ARGUMENTS = (
     "Tensor? seed, float scale, int before, int after, float p"
 )
 _forward = Operator(
-    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", lambda *a: cpu.forward(_checked_call(*a)), _fake_forward
+    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", lambda *a: cpu.run_forward(_checked_call(*a)), _fake_forward
 )
 _backward = Operator(
     f"attention_backward(Tensor grad, Tensor out, Tensor stats, bool bias_grad, {_ARGUMENTS})"

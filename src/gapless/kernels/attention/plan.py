@@ -42,9 +42,7 @@ def forward_plan(problem: Problem, tile: int, most: int) -> Plan:
     item, part = spans(_divide_up(lengths, size))
     first = part * size[item]
     last = np.minimum(first + size[item], lengths[item])
-    seen = np.minimum(last + problem.after, problem.keys.lengths[item]) - np.maximum(
-        first - problem.before, 0
-    )
+    seen = np.minimum(last + problem.after, problem.keys.lengths[item]) - np.maximum(first - problem.before, 0)
     part_cost = (last - first) * (np.maximum(seen, 0) + _ROW_COST)
     return _plan(problem, item, first, last, part_cost, share, problem.queries.starts[item], item[:0])
 

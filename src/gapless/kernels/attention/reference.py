@@ -22,9 +22,7 @@ def attention(
     p: float,
 ) -> torch.Tensor:
     heads, dtype, device = query.size(1), compute_dtype(query.dtype), query.device
-    q, k, v = (
-        x.to(dtype).repeat_interleave(heads // x.size(1), 1).transpose(0, 1) for x in (query, key, value)
-    )
+    q, k, v = (x.to(dtype).repeat_interleave(heads // x.size(1), 1).transpose(0, 1) for x in (query, key, value))
     results, pairs = [v[:, :0]], 0
     bounds = zip(pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True)
     for item, ((q0, q1), (k0, k1)) in enumerate(bounds):

@@ -31,7 +31,5 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.p = inputs[2]
 
 
-_dropout = Operator(
-    "dropout(Tensor x, Tensor seed, float p) -> Tensor", _run, lambda x, *_: x.new_empty(x.shape)
-)
+_dropout = Operator("dropout(Tensor x, Tensor seed, float p) -> Tensor", _run, lambda x, *_: x.new_empty(x.shape))
 _dropout.differentiate(_save, lambda ctx, grad: (_dropout(grad, *ctx.saved_tensors, ctx.p), None, None))

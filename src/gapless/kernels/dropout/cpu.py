@@ -55,8 +55,8 @@ def dropout(k: Builder, dtype: torch.dtype) -> None:
     x, out, size = k.pointer("x", dtype), k.pointer("out", dtype), k.integer("size")
     dropper, lanes = Dropper(k, dtype), k.lanes(dtype)
     column_keys = k.scratch(torch.int32, COLUMNS)
-    with k.loop(0, COLUMNS, lanes) as j:
-        column_keys.store(j, dropper.column_key(k.iota(lanes) + j.to(torch.int32)))
+    with k.loop(0, COLUMNS, lanes) as column:
+        column_keys.store(column, dropper.column_key(k.iota(lanes) + column.to(torch.int32)))
     with k.tasks() as task, k.loop(task * _ROWS_PER_TASK, (task + 1) * _ROWS_PER_TASK) as row:
         start, row_key = row * COLUMNS, dropper.row_key(row)
         with k.when(start < size):
@@ -68,7 +68,5 @@ def dropout(k: Builder, dtype: torch.dtype) -> None:
 def run(x: torch.Tensor, seed: torch.Tensor, p: float) -> torch.Tensor:
     out, size = new_result(x.shape, x.dtype), x.numel()
     tasks = -(-size // (COLUMNS * _ROWS_PER_TASK))
-    dropout(x.dtype).launch(
-        tasks, 4 * size, x=x.contiguous(), out=out, size=size, **Dropper.arguments(seed, p)
-    )
+    dropout(x.dtype).launch(tasks, 4 * size, x=x.contiguous(), out=out, size=size, **Dropper.arguments(seed, p))
     return out

@@ -13,14 +13,7 @@ from .reference import Side
 
 
 def matmul(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    rows: Side,
-    depth: Side,
-    columns: Side,
-    flip_a: bool,
-    flip_b: bool,
-    total: int,
+    a: torch.Tensor, b: torch.Tensor, rows: Side, depth: Side, columns: Side, flip_a: bool, flip_b: bool, total: int
 ) -> torch.Tensor:
     """`a @ b` for each item and head, where each of the three dims is ragged (given by offsets) or static.
 
@@ -33,17 +26,10 @@ def matmul(
 
 
 def _result_shape(a: torch.Tensor, b: torch.Tensor, rows: Side, columns: Side, total: int) -> tuple[int, ...]:
-    return (
-        total,
-        a.size(1),
-        *(a.shape[2:3] if rows is None else ()),
-        *(b.shape[-1:] if columns is None else ()),
-    )
+    return (total, a.size(1), *(a.shape[2:3] if rows is None else ()), *(b.shape[-1:] if columns is None else ()))
 
 
-def _locate(
-    x: torch.Tensor, name: str, shape: tuple[Any, Any], batch: int, heads: int, flipped: bool
-) -> cpu.Operand:
+def _locate(x: torch.Tensor, name: str, shape: tuple[Any, Any], batch: int, heads: int, flipped: bool) -> cpu.Operand:
     """Checks an operand against its sizes, each an int or an array of lengths, and finds its matrices."""
     ragged = [size for size in shape if not isinstance(size, int)]
     counts = np.prod([np.ones(batch, np.int64), *ragged], axis=0)
@@ -72,17 +58,13 @@ def _run(
     lengths = [None if side is None else checked(side).lengths for side in (rows, depth, columns)]
     batches = {len(side) for side in lengths if side is not None}
     if len(batches) != 1:
-        raise ValueError(
-            f"a ragged matrix product needs offsets of one batch, but they count {sorted(batches)} items."
-        )
+        raise ValueError(f"a ragged matrix product needs offsets of one batch, but they count {sorted(batches)} items.")
     batch, heads = batches.pop(), a.size(1)
     static = (a.shape[2:3], a.shape[-1:], b.shape[-1:])
     m, k, n = (sum(size) if side is None else side for side, size in zip(lengths, static, strict=True))
     out = new_result(_result_shape(a, b, rows, columns, total), a.dtype)
     operands = ((a, "a", (m, k), flip_a), (b, "b", (k, n), flip_b), (out, "the result", (m, n), flip))
-    left, right, result = (
-        _locate(x, name, shape, batch, heads, flipped) for x, name, shape, flipped in operands
-    )
+    left, right, result = (_locate(x, name, shape, batch, heads, flipped) for x, name, shape, flipped in operands)
     sizes: list[Integers] = [np.broadcast_to(size, batch) for size in (m, k, n)]
     cpu.run(left, right, result, *sizes)
     return out

@@ -23,9 +23,7 @@ class Operand(NamedTuple):
 def block_size(target: Target, dtype: torch.dtype) -> int:
     """The side of a square block: whole register tiles, with one block of `b` about the size of L1."""
     size = compute_dtype(dtype).itemsize
-    return round_up(
-        int((target.l1_bytes / size) ** 0.5), register_tile(target)[1] * target.vector_bytes // size
-    )
+    return round_up(int((target.l1_bytes / size) ** 0.5), register_tile(target)[1] * target.vector_bytes // size)
 
 
 @kernel

@@ -6,18 +6,9 @@ Side = torch.Tensor | None  # the offsets of a ragged dim of the matrices, or No
 
 
 def matmul(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    rows: Side,
-    depth: Side,
-    columns: Side,
-    flip_a: bool,
-    flip_b: bool,
-    flip: bool,
+    a: torch.Tensor, b: torch.Tensor, rows: Side, depth: Side, columns: Side, flip_a: bool, flip_b: bool, flip: bool
 ) -> torch.Tensor:
-    products = [
-        x @ y for x, y in zip(unpack(a, rows, depth, flip_a), unpack(b, depth, columns, flip_b), strict=True)
-    ]
+    products = [x @ y for x, y in zip(unpack(a, rows, depth, flip_a), unpack(b, depth, columns, flip_b), strict=True)]
     if rows is None and columns is None:
         return torch.stack(products)
     if rows is None or columns is None:

@@ -30,9 +30,7 @@ def cumsum(values: torch.Tensor, offsets: torch.Tensor, reverse: bool = False) -
     return (reference.cumsum if needs_reference("segment", values) else _cumsum)(values, offsets, reverse)
 
 
-def _check(
-    offsets: torch.Tensor, total: int, each_row: dict[str, Any], each_segment: dict[str, Any]
-) -> Offsets:
+def _check(offsets: torch.Tensor, total: int, each_row: dict[str, Any], each_segment: dict[str, Any]) -> Offsets:
     found, tensors = checked(offsets, total), each_row | each_segment
     require_alike("a segment operator", **tensors)
     channels = next(iter(tensors.values())).shape[-1:]
@@ -62,9 +60,7 @@ def _run_extreme_backward(
 
 
 def _run_softmax(values: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    return cpu.run(
-        cpu.segment_softmax, _check(offsets, len(values), {"values": values}, {}), len(values), x=values
-    )
+    return cpu.run(cpu.segment_softmax, _check(offsets, len(values), {"values": values}, {}), len(values), x=values)
 
 
 def _run_softmax_backward(grad: torch.Tensor, offsets: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -131,22 +127,14 @@ _extreme_backward = Operator(
 )
 _softmax = Operator("segment_softmax(Tensor values, Tensor offsets) -> Tensor", _run_softmax, _like_first)
 _softmax_backward = Operator(
-    "segment_softmax_backward(Tensor grad, Tensor offsets, Tensor result) -> Tensor",
-    _run_softmax_backward,
-    _like_first,
+    "segment_softmax_backward(Tensor grad, Tensor offsets, Tensor result) -> Tensor", _run_softmax_backward, _like_first
 )
-_cumsum = Operator(
-    "segment_cumsum(Tensor values, Tensor offsets, bool reverse) -> Tensor", _run_cumsum, _like_first
-)
+_cumsum = Operator("segment_cumsum(Tensor values, Tensor offsets, bool reverse) -> Tensor", _run_cumsum, _like_first)
 
 _reduce.differentiate(_save_reduce, _differentiate_reduce)
 _spread.differentiate(
     _save_offsets,
     lambda ctx, grad: (_reduce(grad, *ctx.saved_tensors, "mean" if ctx.option else "sum"), None, None, None),
 )
-_softmax.differentiate(
-    lambda ctx, inputs, output: ctx.save_for_backward(inputs[1], output), _differentiate_softmax
-)
-_cumsum.differentiate(
-    _save_offsets, lambda ctx, grad: (_cumsum(grad, *ctx.saved_tensors, not ctx.option), None, None)
-)
+_softmax.differentiate(lambda ctx, inputs, output: ctx.save_for_backward(inputs[1], output), _differentiate_softmax)
+_cumsum.differentiate(_save_offsets, lambda ctx, grad: (_cumsum(grad, *ctx.saved_tensors, not ctx.option), None, None))

@@ -1,5 +1,6 @@
 """Kernels over segments of rows. Each is written once, for a `Sweep`, whatever lies along the lanes."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
@@ -59,9 +60,7 @@ class Sweep(NamedTuple):
             with self.k.loop(start, stop) as row:
                 yield self.cell(row)
 
-    def fold(
-        self, combine: Callable[[Value, Value], Value], neutral: float, term: Callable[[Cell], Value]
-    ) -> Value:
+    def fold(self, combine: Callable[[Value, Value], Value], neutral: float, term: Callable[[Cell], Value]) -> Value:
         """Combines `term` over the segment's rows."""
         k, nothing = self.k, self.k.value(neutral, self.dtype, self.own.lanes)
         total, rows = k.variable(nothing), _RUN * (self.own.lanes if self.channels is None else 1)
@@ -97,9 +96,7 @@ def sweeps(k: Builder, dtype: torch.dtype, single: bool) -> Iterator[Sweep]:
             return
 
         def sweep(column: Index, count: Index | None, lanes: int) -> Sweep:
-            return Sweep(
-                k, dtype, start, stop, channels, Cell(segment * channels + column, count, lanes), column
-            )
+            return Sweep(k, dtype, start, stop, channels, Cell(segment * channels + column, count, lanes), column)
 
         first = task % parts * width
         last = minimum(first + width, channels)
@@ -195,6 +192,18 @@ def segment_cumsum(k: Builder, dtype: torch.dtype, single: bool, reverse: bool) 
             cell.store(out, total.to(sweep.dtype))
 
 
+@functools.lru_cache(maxsize=16)
+def _plan(offsets: Offsets, threads: int) -> tuple[torch.Tensor, int]:
+    """Cuts the segments into runs with equal numbers of rows, and says in how many parts to cut the channels.
+
+    That is more than one only where a single segment would keep the other threads waiting.
+    """
+    runs = min(threads * _TASKS_PER_THREAD, offsets.count)
+    cuts = np.searchsorted(offsets.array, np.arange(runs + 1) * offsets.total // runs)
+    cuts[-1] = offsets.count
+    return host_tensor(cuts), max(offsets.longest * threads * 2 // max(offsets.total, 1), 1)
+
+
 def run(
     generator: Generator, offsets: Offsets, out_rows: int, *constants: Hashable, **inputs: torch.Tensor
 ) -> torch.Tensor:
@@ -204,19 +213,15 @@ def run(
     out = new_result((out_rows, channels), dtype)
     if not out.numel():
         return out
-    # Runs of segments with equal numbers of rows. A segment longer than a run is shared out by channel.
-    runs = min(torch.get_num_threads() * _TASKS_PER_THREAD, offsets.count)
-    cuts = np.searchsorted(offsets.array, np.arange(runs + 1) * offsets.total // runs)
-    cuts[-1] = offsets.count
-    wanted = max(offsets.longest * torch.get_num_threads() * 2 // max(offsets.total, 1), 1)
+    cuts, wanted = _plan(offsets, torch.get_num_threads())
     width = round_up(-(-channels // wanted), _COLUMN_UNIT)
     parts = -(-channels // width)
     generator(dtype, channels == 1, *constants).launch(
-        runs * parts,
+        (len(cuts) - 1) * parts,
         2 * offsets.total * channels,
         out=out,
         offsets=offsets.tensor,
-        cuts=host_tensor(cuts),
+        cuts=cuts,
         channels=channels,
         width=width,
         parts=parts,

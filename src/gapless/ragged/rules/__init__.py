@@ -10,16 +10,15 @@ from . import (
     matmul,
     metadata,
     multihead,
+    norm,
     per_token,
     pointwise,
+    recurrent,
     reduction,
+    resample,
     reshape,
     scan,
     shape,
     slices,
+    window,
 )
-
-__all__ = [
-    "attention", "autograd", "factory", "index", "join", "loss", "matmul", "metadata", "multihead", "per_token",
-    "pointwise", "reduction", "reshape", "scan", "shape", "slices",
-]  # fmt: skip

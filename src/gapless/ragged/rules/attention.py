@@ -45,9 +45,7 @@ def attend(
     require_same_lengths("use as keys and values", keys.counts, value._form.layout.counts)
     q, k, v = cast_as_autocast(stored(query), stored(key), stored(value))
     window, bias = read_masks(masks, queries.counts, keys.counts, q.dtype)
-    return mark(
-        attention(q, k, v, queries.offsets, keys.offsets, window=window, bias=bias, **options), query._form
-    )
+    return mark(attention(q, k, v, queries.offsets, keys.offsets, window=window, bias=bias, **options), query._form)
 
 
 @rule(F.scaled_dot_product_attention)
@@ -79,9 +77,7 @@ def scaled_dot_product_attention(
         heads = torch.broadcast_shapes(*(x.shape[1:-2] for x in operands))
         operands = [_one_head_dim(x, heads) for x in operands]
         masks = [_one_head_dim(mask, heads) if mask.dim() > 2 else mask for mask in masks]
-    q, k, v = (
-        x if isinstance(x, RaggedTensor) else x.expand(forms[0].layout.batch, -1, -1, -1) for x in operands
-    )
+    q, k, v = (x if isinstance(x, RaggedTensor) else x.expand(forms[0].layout.batch, -1, -1, -1) for x in operands)
     sequences = (as_sequences(op, x, _HEADS_FIRST, other) for x, other in ((q, None), (k, v), (v, k)))
     result: Any = attend(*sequences, masks=masks, scale=scale, causal=is_causal, dropout=dropout_p)
     if not isinstance(query, RaggedTensor):

@@ -81,9 +81,7 @@ def assign(op: Op, x: torch.Tensor, value: torch.Tensor | None) -> None:
     packed = _packed(value, x._form)
     with as_plain_tensors():
         if packed is not None and (packed.dim(), len(packed)) != (x.dim(), len(x)):
-            raise ValueError(
-                f"cannot assign packed values of shape {tuple(packed.shape)} to ones of {tuple(x.shape)}."
-            )
+            raise ValueError(f"cannot assign packed values of shape {tuple(packed.shape)} to ones of {tuple(x.shape)}.")
         op(x, packed)
 
 

@@ -29,13 +29,9 @@ def new_full(op: Op, x: RaggedTensor, size: Sequence[int], *args: Any, **kwargs:
     ):
         return from_data(op, x, size, *args, **kwargs)
     dims = tuple(
-        BATCH if dim in batch else list(ragged).index(dim) if dim in ragged else STATIC
-        for dim in range(len(size))
+        BATCH if dim in batch else list(ragged).index(dim) if dim in ragged else STATIC for dim in range(len(size))
     )
-    layout, static = (
-        Layout.of(*ragged.values()),
-        [n for n, kind in zip(size, dims, strict=True) if kind == STATIC],
-    )
+    layout, static = (Layout.of(*ragged.values()), [n for n, kind in zip(size, dims, strict=True) if kind == STATIC])
     return mark(from_data(op, x, (layout.total, *static), *args, **kwargs), Form(layout, dims))
 
 

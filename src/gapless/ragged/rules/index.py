@@ -35,9 +35,7 @@ def getitem(op: Op, x: torch.Tensor, index: Any) -> torch.Tensor:
         else:
             if part != _ALL:
                 result = (
-                    sliced(result, dim, part)
-                    if isinstance(result, RaggedTensor)
-                    else result[(*[_ALL] * dim, part)]
+                    sliced(result, dim, part) if isinstance(result, RaggedTensor) else result[(*[_ALL] * dim, part)]
                 )
             dim += 1
     return _by_tensors(result, tensors) if tensors else result
@@ -100,9 +98,7 @@ def _by_tensors(x: torch.Tensor, tensors: dict[int, torch.Tensor]) -> torch.Tens
         rest = tuple(kind for dim, kind in enumerate(kinds) if dim not in dims)
         result = mark(values[(_ALL, *spread)], Form(x._form.layout, (*[STATIC] * rank, *rest)))
         return result.movedim(list(range(rank)), list(range(at, at + rank)))
-    raise mixes_items(
-        "indexing", "with tensors must cover the batch dim and every ragged dim, or just one of them"
-    )
+    raise mixes_items("indexing", "with tensors must cover the batch dim and every ragged dim, or just one of them")
 
 
 def _true_cells(x: torch.Tensor, dim: int, mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -113,9 +109,7 @@ def _true_cells(x: torch.Tensor, dim: int, mask: torch.Tensor) -> tuple[torch.Te
         if isinstance(ours, Length) and isinstance(theirs, Length):
             require_same_lengths("index", ours.each, theirs.each)
         elif theirs < ours if kind >= 0 else ours < theirs if isinstance(theirs, Length) else ours != theirs:
-            raise IndexError(
-                f"a mask of shape {tuple(mask.shape)} does not fit dim {dim} on of {tuple(x.shape)}."
-            )
+            raise IndexError(f"a mask of shape {tuple(mask.shape)} does not fit dim {dim} on of {tuple(x.shape)}.")
     cells = mask.nonzero(as_tuple=True)
     if isinstance(mask, RaggedTensor) or BATCH not in kinds:
         return cells
@@ -139,9 +133,7 @@ def _cells(x: torch.Tensor, indices: dict[int, torch.Tensor]) -> torch.Tensor:
 def _rows(x: RaggedTensor, indices: dict[int, torch.Tensor]) -> torch.Tensor:
     layout, dims = x._form
     on_host = {
-        dims[dim]: index.numpy(force=True).astype(np.int64)
-        for dim, index in indices.items()
-        if dims[dim] != STATIC
+        dims[dim]: index.numpy(force=True).astype(np.int64) for dim, index in indices.items() if dims[dim] != STATIC
     }
     items = wrapped_items(on_host[BATCH], layout.batch)
     at = [wrapped(on_host[axis], layout.lengths(axis), items) for axis in range(layout.axes)]
@@ -172,9 +164,7 @@ def _numbered(x: RaggedTensor) -> RaggedTensor:
     return mark(torch.arange(values.numel(), device=values.device).view(values.shape), x._form)
 
 
-def _paired(
-    action: str, places: torch.Tensor, value: Any, like: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _paired(action: str, places: torch.Tensor, value: Any, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Places, and the value broadcast to them, as plain tensors of one shape."""
     if isinstance(value, Length) and isinstance(places, RaggedTensor):
         value = torch.zeros_like(places) + value
@@ -184,7 +174,7 @@ def _paired(
     if isinstance(places, RaggedTensor):
         if isinstance(value, RaggedTensor):
             require_form(action, places._form, value)
-        places, value = stored(places), expanded(action, value, places._form)
+        value, places = expanded(action, value, places._form), stored(places)
     elif isinstance(value, RaggedTensor):
         raise mixes_items(action, "got a ragged value for dense places")
     return places, value.expand(places.shape)
@@ -194,11 +184,11 @@ def _paired(
 def setitem(op: Op, x: torch.Tensor, index: Any, value: Any) -> None:
     if not isinstance(x, RaggedTensor):
         raise mixes_items("assignment", "would write a ragged batch into a dense tensor")
-    if isinstance(index, torch.Tensor) and index.dtype == torch.bool and isinstance(value, int | float):
-        if index.dim() > max(dim for dim, kind in enumerate(x._form.dims) if kind != STATIC):
-            x.masked_fill_(index[(..., *[None] * (x.dim() - index.dim()))], value)
-            return
-    stored(x).put_(*_paired("assign", _numbered(x)[index], value, stored(x)))
+    is_mask = isinstance(index, torch.Tensor) and index.dtype == torch.bool
+    if is_mask and type(value) in (bool, int, float) and x.dim() - x._form.static_tail <= index.dim() <= x.dim():
+        x.masked_fill_(index[(..., *[None] * (x.dim() - index.dim()))], value)
+    else:
+        stored(x).put_(*_paired("assign", _numbered(x)[index], value, stored(x)))
 
 
 @rule("index_put index_put_")
@@ -243,9 +233,7 @@ def _cut_to(index: torch.Tensor, x: torch.Tensor, dim: int) -> torch.Tensor:
 def _on_values(x: torch.Tensor, dim: int, *others: Any) -> bool:
     """Whether the op can run on the packed values: along a static dim, with all tensors in one form."""
     alike = all(
-        getattr(other, "_form", None) == getattr(x, "_form", ())
-        for other in others
-        if isinstance(other, torch.Tensor)
+        getattr(other, "_form", None) == getattr(x, "_form", ()) for other in others if isinstance(other, torch.Tensor)
     )
     return alike and isinstance(x, RaggedTensor) and x._form.dims[x._form.dim(dim)] == STATIC
 
@@ -268,17 +256,11 @@ def take_along_dim(op: Op, x: torch.Tensor, indices: torch.Tensor, dim: int | No
 
 
 @rule("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_")
-def scatter(
-    op: Op, x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **kwargs: Any
-) -> torch.Tensor:
+def scatter(op: Op, x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Runs the op on the flattened values, at the places that `gather` would read."""
     source, *rest = args or (kwargs.pop("src") if "src" in kwargs else kwargs.pop("value"),)
     index = _cut_to(index, x, dim)
-    numbers = (
-        _numbered(x)
-        if isinstance(x, RaggedTensor)
-        else torch.arange(x.numel(), device=x.device).view(x.shape)
-    )
+    numbers = _numbered(x) if isinstance(x, RaggedTensor) else torch.arange(x.numel(), device=x.device).view(x.shape)
     places = numbers[_along(op, x, dim, index)]
     if isinstance(source, torch.Tensor):
         source = stored(

@@ -24,9 +24,7 @@ def cat(op: Op, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     forms = [part._form for part in parts if isinstance(part, RaggedTensor)]
     rank, batch_dim, dim = len(forms[0].dims), forms[0].batch_dim, forms[0].dim(dim)
     if any(part.dim() != rank for part in parts) or any(form.batch_dim != batch_dim for form in forms):
-        raise ValueError(
-            f"cat needs one rank and one batch dim, but got shapes {[tuple(p.shape) for p in parts]}."
-        )
+        raise ValueError(f"cat needs one rank and one batch dim, but got shapes {[tuple(p.shape) for p in parts]}.")
     if dim != batch_dim:
         for part in parts:
             require_same_batch("cat", forms[0].layout.batch, part.size(batch_dim))
@@ -61,7 +59,7 @@ def stack(op: Op, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor
 
 @rule("hstack column_stack vstack row_stack")
 def stack_by_name(op: Op, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.cat(tensors, int(op in (torch.hstack, torch.column_stack)))
+    return torch.cat(list(tensors), int(op in (torch.hstack, torch.column_stack)))
 
 
 _BORDERS = {
@@ -93,28 +91,20 @@ def _pad_dim(x: RaggedTensor, dim: int, before: int, after: int, mode: str, valu
     (old, dims), values = x._form, stored(x)
     lengths, left, right = (per_item(size, old.batch) for size in (x.size(dim), before, after))
     reach = {"reflect": lengths - 1, "circular": lengths}.get(mode, np.inf)
-    bad = (
-        (lengths + left + right < 0)
-        | (np.maximum(left, right) > reach)
-        | ((lengths == 0) & (mode != "constant"))
-    )
+    bad = (lengths + left + right < 0) | (np.maximum(left, right) > reach) | ((lengths == 0) & (mode != "constant"))
     if bad.any():
         item = bad.argmax()
         raise ValueError(
             f"cannot pad item {item}, of length {lengths[item]}, by ({left[item]}, {right[item]}) in mode {mode!r}."
         )
     if dims[dim] == STATIC:
-        at, size = x._form.stored_dim(dim), x.size(dim)
+        held, size = x._form.stored_dim(dim), x.size(dim)
         if mode == "constant":
-            return mark(
-                F.pad(values, [0, 0] * (values.dim() - 1 - at) + [before, after], value=value), x._form
-            )
+            return mark(F.pad(values, [0, 0] * (values.dim() - 1 - held) + [before, after], value=value), x._form)
         index = _BORDERS[mode](np.arange(-before, size + after), size)
-        return mark(values.index_select(at, on_device(index, values.device)), x._form)
+        return mark(values.index_select(held, on_device(index, values.device)), x._form)
     if mode != "constant":
-        return remap(
-            x, dim, lengths + left + right, lambda items, at: _BORDERS[mode](at - left[items], lengths[items])
-        )
+        return remap(x, dim, lengths + left + right, lambda items, at: _BORDERS[mode](at - left[items], lengths[items]))
     new = old.resized(dims[dim], lengths + left + right)
     items, positions = new.cells
     at = positions[dims[dim]] - left[items]

@@ -14,28 +14,16 @@ from ..tensor import RaggedTensor, mark, stored
 
 
 @rule(F.cross_entropy, F.nll_loss)
-def classify(
-    op: Op, x: torch.Tensor, target: torch.Tensor, weight: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+def classify(op: Op, x: torch.Tensor, target: torch.Tensor, weight: Any = None, *args: Any, **kwargs: Any) -> Any:
     """The classes are in dim 1, as always. A dense target is right-padded."""
     if not isinstance(x, RaggedTensor):
         if not isinstance(target, RaggedTensor) or x.dim() != target.dim() + 1:
             raise mixes_items(op, "got dense logits that don't fit the ragged target")
-        x = (
-            x.movedim(1, -1)
-            .expand_as(target[..., None].expand(*[-1] * target.dim(), x.size(1)))
-            .movedim(-1, 1)
-        )
+        x = x.movedim(1, -1).expand_as(target[..., None].expand(*[-1] * target.dim(), x.size(1))).movedim(-1, 1)
     assert isinstance(x, RaggedTensor)
     form = x._form
     if form.dims[1] != STATIC:
-        if (
-            form.batch_dim
-            or x.dim() != 2
-            or weight is not None
-            or target.dim() != 1
-            or kwargs.get("label_smoothing")
-        ):
+        if form.batch_dim or x.dim() != 2 or weight is not None or target.dim() != 1 or kwargs.get("label_smoothing"):
             raise mixes_items(
                 op, "takes its classes from dim 1. For (batch, length, classes), pass logits.transpose(1, 2) or "
                 "logits.view(-1, classes)",
@@ -44,15 +32,11 @@ def classify(
     soft, classes = target.dim() == x.dim(), form.stored_dim(1)
     target_form = form if soft else form.spliced(1, 2, 0)
     if target.dim() != len(target_form.dims):
-        raise ValueError(
-            f"{name_of(op)} got logits of shape {tuple(x.shape)} and a target of {tuple(target.shape)}."
-        )
+        raise ValueError(f"{name_of(op)} got logits of shape {tuple(x.shape)} and a target of {tuple(target.shape)}.")
     if isinstance(target, RaggedTensor):
         require_form("compare", target_form, target)
     labels = expanded("compare", target, target_form)
-    loss = op(
-        stored(x).movedim(classes, 1), labels.movedim(classes, 1) if soft else labels, weight, *args, **kwargs
-    )
+    loss = op(stored(x).movedim(classes, 1), labels.movedim(classes, 1) if soft else labels, weight, *args, **kwargs)
     return mark(loss, form.spliced(1, 2, 0)) if loss.dim() else loss
 
 
@@ -61,9 +45,7 @@ def _choose_position(
 ) -> torch.Tensor:
     """Each item's positions are its classes, as in finding an answer's start."""
     ignored = target == ignore_index
-    chosen = (x.log_softmax(1) if op is F.cross_entropy else x).gather(
-        1, target.masked_fill(ignored, 0)[:, None]
-    )
+    chosen = (x.log_softmax(1) if op is F.cross_entropy else x).gather(1, target.masked_fill(ignored, 0)[:, None])
     return F.nll_loss(chosen, -ignored.long(), ignore_index=-1, reduction=reduction)
 
 
@@ -95,15 +77,13 @@ def ctc_loss(
         if not isinstance(x, RaggedTensor):
             return x, given
         if not isinstance(x.size(dim), Length) or x._form.batch_dim != 1 - dim:
-            raise mixes_items(
-                op, "needs log_probs as (length, batch, classes) and targets as (batch, length)"
-            )
+            raise mixes_items(op, "needs log_probs as (length, batch, classes) and targets as (batch, length)")
         if not isinstance(given, torch.Tensor):
             given = [int(n.each[item]) if isinstance(n, Length) else n for item, n in enumerate(given)]
         wanted, own = torch.as_tensor(given).cpu(), x.lengths().cpu()
         for item in (wanted > own).nonzero()[:1, 0]:
             raise ValueError(
-                f"ctc_loss was told that item {item} has length {wanted[item]}, but it has {own[item]}. Pass x.lengths()."
+                f"ctc_loss was told that item {item} has length {wanted[item]}, not {own[item]}. Pass x.lengths()."
             )
         return x.padded(), wanted
 

@@ -28,9 +28,7 @@ def matmul(op: Op, a: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("matmul needs operands of at least one dim.")
     if a.dim() == 1 or b.dim() == 1:
         return (a[None] @ b).squeeze(-2) if a.dim() == 1 else (a @ b[:, None]).squeeze(-1)
-    kinds_a, kinds_b = (
-        x._form.dims[-2:] if isinstance(x, RaggedTensor) else (STATIC, STATIC) for x in (a, b)
-    )
+    kinds_a, kinds_b = (x._form.dims[-2:] if isinstance(x, RaggedTensor) else (STATIC, STATIC) for x in (a, b))
     if kinds_a[1] == STATIC and b.dim() == 2 and not isinstance(b, RaggedTensor):
         return on_tail(torch.matmul, a, 1, b)
     if kinds_b[0] == STATIC and a.dim() == 2 and not isinstance(a, RaggedTensor):
@@ -67,9 +65,9 @@ def _ragged_product(op: Op, a: torch.Tensor, b: torch.Tensor) -> Any:
         _operand(a, rows, depth, batch, heads),
         _operand(b, depth, columns, batch, heads),
     )
-    sides = [None if side is None else Layout.of(side).offsets for side in (rows, depth, columns)]
+    m, k, n = (None if side is None else Layout.of(side).offsets for side in (rows, depth, columns))
     form = _form(rows, columns, len(heads))
-    product = ragged_matmul(left, right, *sides, flip_a, flip_b, form.layout.total if form else batch)
+    product = ragged_matmul(left, right, m, k, n, flip_a, flip_b, form.layout.total if form else batch)
     product = product.view(len(product), *heads, *product.shape[2:])
     return (mark(product, form) if form else product).movedim(0, at)
 
@@ -81,26 +79,21 @@ def _form(rows: Integers | None, columns: Integers | None, heads: int) -> Form |
     return Form(Layout.of(*ragged), (BATCH, *[STATIC] * heads, *matrix)) if ragged else None
 
 
-def _operand(
-    x: torch.Tensor, rows: Any, columns: Any, batch: int, heads: torch.Size
-) -> tuple[torch.Tensor, bool]:
+def _operand(x: torch.Tensor, rows: Any, columns: Any, batch: int, heads: torch.Size) -> tuple[torch.Tensor, bool]:
     """`x` as the kernel takes it, and whether its matrices are stored column by column."""
-    form, flipped = (
-        _form(rows, columns, len(heads)),
-        isinstance(x, RaggedTensor) and x._form.dims[-2:] == (1, 0),
-    )
+    form, flipped = (_form(rows, columns, len(heads)), isinstance(x, RaggedTensor) and x._form.dims[-2:] == (1, 0))
     if form is None:
         values = x.expand(batch, *x.shape[1:])
+    elif flipped:
+        values = stored(x)
     else:
-        values = stored(x) if flipped else expanded("multiply", x, form)
+        values = expanded("multiply", x, form)
     matrix = values.shape[1 + len(heads) :]
     return values.expand(-1, *heads, *matrix).reshape(len(values), math.prod(heads), *matrix), flipped
 
 
 @rule("baddbmm addmm")
-def add_product(
-    op: Op, x: torch.Tensor, *args: Any, beta: float = 1, alpha: float = 1, **kwargs: Any
-) -> torch.Tensor:
+def add_product(op: Op, x: torch.Tensor, *args: Any, beta: float = 1, alpha: float = 1, **kwargs: Any) -> torch.Tensor:
     product = torch.matmul(*args, *kwargs.values()) * alpha
     return product + beta * x if beta else product
 
@@ -117,9 +110,7 @@ def einsum(op: Op, equation: str, *operands: Any) -> Any:
     terms, wanted = _parse(equation, [x.dim() for x in tensors])
     if any(len(set(term)) < len(term) for term in terms):
         return NotImplemented
-    batch = {
-        term[x._form.batch_dim] for term, x in zip(terms, tensors, strict=True) if isinstance(x, RaggedTensor)
-    }
+    batch = {term[x._form.batch_dim] for term, x in zip(terms, tensors, strict=True) if isinstance(x, RaggedTensor)}
     if len(batch) > 1:
         raise mixes_items(op, f"gives the batch dims different letters, {sorted(batch)}")
     result, letters = tensors[0], terms[0]
@@ -137,18 +128,10 @@ def _parse(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     hidden = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=False)]
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
     if not arrow:
-        wanted = "..." + "".join(
-            sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
-        )
-    terms = [
-        term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, hidden, strict=False)
-    ]
+        wanted = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    terms = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, hidden, strict=False)]
     wanted = wanted.replace("...", spare)
-    if (
-        list(map(len, terms)) != ranks
-        or left.count(",") + 1 != len(ranks)
-        or not set(wanted) <= set("".join(terms))
-    ):
+    if list(map(len, terms)) != ranks or left.count(",") + 1 != len(ranks) or not set(wanted) <= set("".join(terms)):
         raise ValueError(f"einsum's equation {equation!r} does not fit operands of ranks {ranks}.")
     return terms, wanted
 
@@ -164,47 +147,30 @@ def _arranged(x: torch.Tensor, letters: str, order: list[str]) -> torch.Tensor:
     return x[tuple(slice(None) if letter in letters else None for letter in order)]
 
 
-def _contract(
-    a: Any, left: str, b: Any, right: str, needed: set[str], batch: set[str]
-) -> tuple[torch.Tensor, str]:
-    (a, left), (b, right) = (
-        _sum_others(a, left, needed | set(right)),
-        _sum_others(b, right, needed | set(left)),
-    )
+def _contract(a: Any, left: str, b: Any, right: str, needed: set[str], batch: set[str]) -> tuple[torch.Tensor, str]:
+    (a, left), (b, right) = (_sum_others(a, left, needed | set(right)), _sum_others(b, right, needed | set(left)))
     letters = list(dict.fromkeys(left + right))
     inner = [letter for letter in letters if letter not in needed]
     if not inner or any(a.size(left.index(letter)) != b.size(right.index(letter)) for letter in inner):
-        return _sum_others(
-            _arranged(a, left, letters) * _arranged(b, right, letters), "".join(letters), needed
-        )
+        return _sum_others(_arranged(a, left, letters) * _arranged(b, right, letters), "".join(letters), needed)
     kept = "".join(letter for letter in letters if letter in needed)
     special = [
-        [term[d] for d in x._form.dense_order()[: 1 + x._form.layout.axes]]
-        if isinstance(x, RaggedTensor)
-        else []
+        [term[d] for d in x._form.dense_order()[: 1 + x._form.layout.axes]] if isinstance(x, RaggedTensor) else []
         for x, term in ((a, left), (b, right))
     ]
     for x, own, other, term in ((a, special[0], b, right), (b, special[1], a, left)):
-        if (
-            own and not isinstance(other, RaggedTensor) and not set(own) & set(term)
-        ):  # weights, applied to each token
+        if own and not isinstance(other, RaggedTensor) and not set(own) & set(term):  # weights, applied to each token
             row, (mine, theirs) = own[0], (left, right) if x is a else (right, left)
-            static, result = (
-                "".join(letter for letter in word if letter not in own) for word in (mine, kept)
-            )
+            static, result = ("".join(letter for letter in word if letter not in own) for word in (mine, kept))
             values = torch.einsum(f"{row}{static},{theirs}->{row}{result}", stored(x), other)
             kinds = [x._form.dims[mine.index(letter)] if letter in own else STATIC for letter in kept]
             return without_axes(values, x._form.layout, kinds), kept
     shared = [letter for letter in kept if letter in batch or (letter in left and letter in right)]
-    rows, columns = (
-        [letter for letter in term if letter in needed and letter not in shared] for term in (left, right)
-    )
+    rows, columns = ([letter for letter in term if letter in needed and letter not in shared] for term in (left, right))
     a, b = _arranged(a, left, shared + rows + inner), _arranged(b, right, shared + inner + columns)
     count = len(shared)
     row_sizes, column_sizes = a.shape[count : count + len(rows)], b.shape[count + len(inner) :]
     a = a.reshape((*a.shape[:count], math.prod(row_sizes), math.prod(a.shape[count + len(rows) :])))
     b = b.reshape((*b.shape[:count], math.prod(b.shape[count : count + len(inner)]), math.prod(column_sizes)))
     product = a @ b
-    return product.reshape((*product.shape[:count], *row_sizes, *column_sizes)), "".join(
-        shared + rows + columns
-    )
+    return product.reshape((*product.shape[:count], *row_sizes, *column_sizes)), "".join(shared + rows + columns)

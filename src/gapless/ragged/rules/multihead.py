@@ -50,15 +50,9 @@ def multi_head_attention(
     if static_k is not None or static_v is not None or {query.dim(), key.dim(), value.dim()} != {3}:
         raise mixes_items(op, "on a ragged batch needs inputs of 3 dims, and no static_k or static_v")
     if query.size(2) != embed_dim or embed_dim % heads:
-        raise ValueError(
-            f"attention with {heads} heads over {embed_dim} features got a query with {query.size(2)}."
-        )
-    inputs = [
-        as_sequences(op, x, _TIME_MAJOR, other) for x, other in ((query, None), (key, value), (value, key))
-    ]
-    weights = (
-        (q_proj_weight, k_proj_weight, v_proj_weight) if use_separate_proj_weight else in_weight.chunk(3)
-    )
+        raise ValueError(f"attention with {heads} heads over {embed_dim} features got a query with {query.size(2)}.")
+    inputs = [as_sequences(op, x, _TIME_MAJOR, other) for x, other in ((query, None), (key, value), (value, key))]
+    weights = (q_proj_weight, k_proj_weight, v_proj_weight) if use_separate_proj_weight else in_weight.chunk(3)
     q, k, v = _project(inputs, weights, [None] * 3 if in_bias is None else in_bias.chunk(3), heads)
 
     # torch takes is_causal on trust unless it has to build a mask anyway.
@@ -66,7 +60,8 @@ def multi_head_attention(
     masks = _masks(None if causal else attn_mask, key_padding_mask, q.size(0), heads)
     extra = [] if bias_k is None or bias_v is None else [(bias_k, bias_v)]
     extra += [(stored(k).new_zeros(embed_dim),) * 2] * add_zero_attn
-    dropout, probabilities = dropout if training else 0.0, None
+    dropout = dropout if training else 0.0
+    probabilities: Any = None
     if need_weights or extra:
         mixed, probabilities = _attend_in_the_open(q, k, v, masks, causal, dropout, extra)
     else:
@@ -125,16 +120,14 @@ def _attend_in_the_open(
     extra: list[Any],
 ) -> tuple[torch.Tensor, Any]:
     """Attention that also returns its weights, packed. `extra` holds keys and values that follow each item's."""
-    q = q * q.size(3) ** -0.5
-    scores: Any = q @ k.mT
+    scaled, values = q * q.size(3) ** -0.5, v.view_as(v)
+    scores: Any = scaled @ k.mT
     for mask in needed_masks(masks, q._form.layout.counts, k._form.layout.counts):
         scores = scores + additive(mask, scores.dtype).to(scores.dtype)
     for pair in extra:
-        extra_key, extra_value = (
-            x.to(q.dtype).view(1, q.size(1), 1, -1).expand(q.size(0), -1, -1, -1) for x in pair
-        )
-        scores, v = torch.cat([scores, q @ extra_key.mT], 3), torch.cat([v, extra_value], 2)
+        extra_key, extra_value = (x.to(q.dtype).view(1, q.size(1), 1, -1).expand(q.size(0), -1, -1, -1) for x in pair)
+        scores, values = torch.cat([scores, scaled @ extra_key.mT], 3), torch.cat([values, extra_value], 2)
     if causal:
         scores = scores.masked_fill(positions(scores, 3) > positions(scores, 2), -torch.inf)
     probabilities = F.dropout(scores.softmax(3), dropout)
-    return probabilities @ v, probabilities
+    return probabilities @ values, probabilities

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from ...torch_private import as_plain_tensors
 from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC, Form
-from ..tensor import RaggedTensor, mark, stored
+from ..tensor import RaggedTensor, mark, marked, stored
 from ..trees import leaves, mapped
 
 
@@ -71,7 +71,7 @@ def along_static(op: Op, x: RaggedTensor, dim: int, *args: Any, **kwargs: Any) -
         raise mixes_items(op, f"along dim {dim} would mix the items of the batch")
     if form.dims[dim] != STATIC:
         return NotImplemented
-    return mapped(lambda part: mark(part, form), op(stored(x), *args, dim=form.stored_dim(dim), **kwargs))
+    return marked(op(stored(x), *args, dim=form.stored_dim(dim), **kwargs), form)
 
 
 @rule("glu cumprod cummax cummin logcumsumexp")

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from ...kernels.dropout import dropout
 from ...torch_private import as_plain_tensors
 from ..align import align, expanded
-from ..dispatch import Op, getters, mixes_items, name_of, rule
+from ..dispatch import ELEMENTWISE, Op, getters, mixes_items, name_of, named, rule
 from ..sizes import Length, as_int
-from ..tensor import RaggedTensor, mark, stored
-from ..trees import mapped
+from ..tensor import RaggedTensor, mark, marked, stored
 
 _FUNCTIONS = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin
@@ -41,41 +40,23 @@ def _spelled(pattern: str, names: str) -> str:
     return " ".join(pattern.format(name) for name in names.split())
 
 
-@rule(
-    _FUNCTIONS,
-    _spelled("__{0}__ __r{0}__", _OPERATORS),
-    _spelled("__{}__", _SPECIAL),
-    *getters("real imag data"),
+ELEMENTWISE.update(
+    named(" ".join((_FUNCTIONS, _spelled("__{0}__ __r{0}__", _OPERATORS), _spelled("__{}__", _SPECIAL)))),
+    getters("real imag data"),
 )
+
+
+@rule(*ELEMENTWISE)
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
-    operands = (*args, *kwargs.values()) if kwargs else args
-    form, dense_rank, ready = None, 0, True
-    for operand in operands:
-        if isinstance(operand, RaggedTensor):
-            ready = ready and (form is None or operand._form == form)
-            form = operand._form
-        elif isinstance(operand, torch.Tensor):
-            dense_rank = max(dense_rank, operand.dim())
-        elif isinstance(operand, Length):
-            ready = False
-    if form is None:
-        return NotImplemented
-    if not ready or (dense_rank and dense_rank > form.static_tail):
-        form, aligned = align(name_of(op).strip("_"), operands)
-        args, kwargs = tuple(aligned[: len(args)]), dict(zip(kwargs, aligned[len(args) :], strict=True))
+    form, aligned = align(name_of(op).strip("_"), (*args, *kwargs.values()))
     with as_plain_tensors():
-        result = op(*args, **kwargs)
-    if type(result) is torch.Tensor:
-        return mark(result, form)
-    return mapped(lambda part: mark(part, form), result) if isinstance(result, tuple) else result
+        return marked(op(*aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True))), form)
 
 
 @rule(_spelled("{}_", _FUNCTIONS), _spelled("__i{}__", _OPERATORS))
 def in_place(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     if not isinstance(x, RaggedTensor):
-        raise mixes_items(
-            op, "would write a ragged batch into a dense tensor. Write `a = a + x`, not `a += x`"
-        )
+        raise mixes_items(op, "would write a ragged batch into a dense tensor. Write `a = a + x`, not `a += x`")
     form, (_, *aligned) = align(name_of(op).strip("_"), (x, *args, *kwargs.values()))
     if form != x._form:
         raise mixes_items(op, "would have to give its first operand more dims, which can't be done in place")
@@ -143,9 +124,7 @@ def drop(
 
 
 @rule("dropout1d dropout2d dropout3d")
-def drop_channels(
-    op: Op, x: RaggedTensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Any:
+def drop_channels(op: Op, x: RaggedTensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     if x._form.batch_dim or x.dim() != int(name_of(op)[-2]) + 2:
         return NotImplemented
     keep = F.dropout(x.new_ones((*x.shape[:2], *[1] * (x.dim() - 2))), p, training)

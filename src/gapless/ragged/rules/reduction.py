@@ -10,19 +10,13 @@ import torch.nn.functional as F
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
 from ..segments import Segments
-from ..tensor import RaggedTensor, mark, stored
+from ..tensor import RaggedTensor, marked, stored
 from ..trees import mapped
 from .pointwise import pointwise
 
 
 def reduce(
-    op: Op,
-    x: RaggedTensor,
-    dim: Any,
-    keepdim: bool,
-    along: Callable[[Segments], Any] | None,
-    *args: Any,
-    **kwargs: Any,
+    op: Op, x: RaggedTensor, dim: Any, keepdim: bool, along: Callable[[Segments], Any] | None, *args: Any, **kwargs: Any
 ) -> Any:
     """Runs `op` on the values where that is the answer, and else `along` on each segment's rows."""
     form, dims = x._form, x._form.several(dim)
@@ -35,17 +29,13 @@ def reduce(
         return mapped(lambda rows: segments.reduced(rows, keepdim), along(segments))
     whole = BATCH in kinds
     if whole and len(dims) - len(static) <= form.layout.axes:
-        raise mixes_items(
-            op, "over the batch dim but not every ragged dim would read padding, which does not exist"
-        )
+        raise mixes_items(op, "over the batch dim but not every ragged dim would read padding, which does not exist")
     over = [0] * whole + static
-    result = op(
-        stored(x), *args, dim=over[0] if len(over) == 1 else over, keepdim=keepdim and not whole, **kwargs
-    )
+    result = op(stored(x), *args, dim=over[0] if len(over) == 1 else over, keepdim=keepdim and not whole, **kwargs)
     if whole:
         return mapped(lambda part: _with_ones(part, dims) if keepdim else part, result)
     kept = form if keepdim else Form(form.layout, tuple(k for d, k in enumerate(form.dims) if d not in dims))
-    return mapped(lambda part: mark(part, kept), result)
+    return marked(result, kept)
 
 
 def _with_ones(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
@@ -72,9 +62,7 @@ def accumulate(op: Op, x: RaggedTensor, dim: Any = None, keepdim: bool = False, 
 
 
 @rule("nanmean")
-def nanmean(
-    op: Op, x: RaggedTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> torch.Tensor:
+def nanmean(op: Op, x: RaggedTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:
     return x.nansum(dim, keepdim, dtype=dtype) / (~x.isnan()).sum(dim, keepdim)
 
 
@@ -208,17 +196,15 @@ def vector_norm(
             return segments.reduce(sizes, "max" if ord > 0 else "min")
         if ord == 0:
             return segments.reduce(sizes.sign(), "sum")
-        return _root(
-            segments.reduce(sizes.to(torch.promote_types(sizes.dtype, torch.float32)) ** ord, "sum"), ord
-        ).to(sizes.dtype)
+        return _root(segments.reduce(sizes.to(torch.promote_types(sizes.dtype, torch.float32)) ** ord, "sum"), ord).to(
+            sizes.dtype
+        )
 
     return reduce(op, x, dim, keepdim, along, ord, dtype=dtype)
 
 
 @rule("norm")
-def norm(
-    op: Op, x: RaggedTensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Any:
+def norm(op: Op, x: RaggedTensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     if p == "nuc":
         return NotImplemented
     return torch.linalg.vector_norm(x, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
@@ -239,8 +225,6 @@ def normalize(op: Op, x: RaggedTensor, p: float = 2.0, dim: Any = 1, eps: float 
 
 
 @rule("cosine_similarity")
-def cosine_similarity(
-    op: Op, x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, eps: float = 1e-8
-) -> torch.Tensor:
+def cosine_similarity(op: Op, x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, eps: float = 1e-8) -> torch.Tensor:
     x1, x2 = torch.broadcast_tensors(x1, x2)
     return (F.normalize(x1, dim=dim, eps=eps) * F.normalize(x2, dim=dim, eps=eps)).sum(dim)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,12 +28,11 @@ def reshape(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
         return mark(stored(x).view(args[0]), x._form) if same_width or x._form.static_tail else NotImplemented
     sizes = sizes_from(args)
     if sum(size == -1 for size in sizes) < 2 and min(sizes, default=0) >= -1:
-        for attempt in (_keeping_batch, _merging_batch, _regrouping_batch):
+        for attempt in (_keeping_all_but_tail, _keeping_batch, _merging_batch, _regrouping_batch):
             if (result := attempt(x, sizes)) is not None:
                 return result
     raise mixes_items(
-        op,
-        f"to {tuple(sizes)} fits no item of a ragged batch of shape {tuple(x.shape)}, or would cut across items",
+        op, f"to {tuple(sizes)} fits no item of a ragged batch of shape {tuple(x.shape)}, or would cut across items"
     )
 
 
@@ -69,10 +68,7 @@ def _restore_batch(op: Op, values: torch.Tensor, *args: Any, **kwargs: Any) -> A
     if len(sizes) < 2 or isinstance(sizes[0], Length) or not isinstance(sizes[1], Length) or not values.dim():
         return NotImplemented
     layout = Layout.of(sizes[1].each)
-    if (layout.batch, layout.total) != (sizes[0], len(values)) or values.shape[:2] == (
-        layout.batch,
-        *layout.longest,
-    ):
+    if (layout.batch, layout.total) != (sizes[0], len(values)) or values.shape[:2] == (layout.batch, *layout.longest):
         return NotImplemented
     return mark(stored(values), Form.standard(layout, values.dim() - 1)).reshape(sizes)
 
@@ -80,15 +76,32 @@ def _restore_batch(op: Op, values: torch.Tensor, *args: Any, **kwargs: Any) -> A
 SIZE_RULES.update(dict.fromkeys((torch.Tensor.view, torch.Tensor.reshape, torch.reshape), _restore_batch))
 
 
+def _keeping_all_but_tail(x: RaggedTensor, sizes: list[int]) -> torch.Tensor | None:
+    """A shortcut for the commonest case, splitting or merging heads: only the last, static dims change."""
+    form, values = x._form, stored(x)
+    lead = len(form.dims) - form.static_tail
+    kept, tail = values.shape[1 : form.stored_dim(lead)], sizes[lead:]
+    if len(sizes) < lead or any(type(size) is not int for size in tail) or not values.numel():
+        return None
+    static = iter(kept)
+    for kind, size in zip(form.dims, sizes[:lead], strict=False):
+        if isinstance(size, Length):
+            same = kind >= 0 and size.each is form.layout.lengths(kind)
+        else:
+            same = size == (-1 if kind >= 0 else form.layout.batch if kind == BATCH else next(static))
+        if not same:
+            return None
+    room, asked = math.prod(values.shape[1 + len(kept) :]), math.prod(tail)
+    if room != asked and (asked >= 0 or room % asked):
+        return None
+    return mark(values.reshape(len(values), *kept, *tail), form.spliced(lead, len(form.dims), len(tail)))
+
+
 def _keeping_batch(x: RaggedTensor, sizes: list[int]) -> torch.Tensor | None:
     """Each item is reshaped alone: the dims before the batch dim, and those after it, keep their products."""
     batch, at = x._form.layout.batch, x._form.batch_dim
     shape, has_length = shape_of(x), any(isinstance(size, Length) for size in sizes)
-    places = [
-        d
-        for d, n in enumerate(sizes)
-        if not isinstance(n, Length) and (n == batch or (n == -1 and has_length))
-    ]
+    places = [d for d, n in enumerate(sizes) if not isinstance(n, Length) and (n == batch or (n == -1 and has_length))]
     for place in sorted(places, key=lambda d: (not isinstance(sizes[d], BatchSize), sizes[d] == -1)):
         before, after = (
             _resolve(shape[:at], sizes[:place], batch),
@@ -166,9 +179,7 @@ def _resolve(source: Sequence[int], wanted: Sequence[int], batch: int) -> list[S
     if -1 not in wanted and not any(isinstance(size, Length) for size in wanted):
         for places in itertools.combinations(range(len(wanted)), len(lengths)):
             if all(wanted[place] == length for place, length in zip(places, lengths, strict=True)):
-                guess = [
-                    lengths[places.index(d)].each if d in places else size for d, size in enumerate(sizes)
-                ]
+                guess = [lengths[places.index(d)].each if d in places else size for d, size in enumerate(sizes)]
                 if _same_runs(have, guess):
                     return guess
     total = math.prod(have)
@@ -185,9 +196,7 @@ def _resolve(source: Sequence[int], wanted: Sequence[int], batch: int) -> list[S
     known = np.broadcast_to(math.prod(others), batch)
     each = total // np.maximum(known, 1)
     shared = set(each[known > 0].tolist())
-    sizes[place] = (
-        shared.pop() if known_ragged and len(known_ragged) >= len(ragged) and len(shared) == 1 else each
-    )
+    sizes[place] = shared.pop() if known_ragged and len(known_ragged) >= len(ragged) and len(shared) == 1 else each
     return sizes if np.all(total == math.prod(sizes)) else None
 
 
@@ -219,7 +228,7 @@ def _reshape_items(x: RaggedTensor, sizes: list[Size]) -> torch.Tensor:
         return _reshape_static(x, sizes)
     if all(isinstance(size, int) for size in sizes):  # possible only where the items are equally large
         rows = _reshape_items(x, [np.full(x.size(0), math.prod(sizes))])
-        return stored(rows).view(x.size(0), *sizes)
+        return stored(rows).reshape(x.size(0), *map(int, sizes))
     # Static factors that both shapes start or end with stay static. All else is relabelled as ragged axes.
     lead, tail = (math.gcd(_runs(have)[0][end], _runs(sizes)[0][end]) or 1 for end in (0, -1))
     old, new = _middle(have, lead, tail), _middle(sizes, lead, tail)
@@ -235,7 +244,7 @@ def _middle(sizes: Sequence[Size], lead: int, tail: int) -> list[Size]:
     products, ragged = _runs(sizes)
     products[0] //= lead
     products[-1] //= tail
-    woven = itertools.chain(products[:1], *zip(ragged, products[1:], strict=True))
+    woven: Iterable[Any] = itertools.chain(products[:1], *zip(ragged, products[1:], strict=True))
     return [size for size in woven if not isinstance(size, int) or size != 1]
 
 
@@ -243,6 +252,4 @@ def _reshape_static(x: RaggedTensor, sizes: Sequence[Size]) -> RaggedTensor:
     """For sizes with the same runs as those of `x`: only the values' static dims change."""
     layout, axes = x._form.layout, iter(x._form.axes)
     dims = (BATCH, *(STATIC if isinstance(size, int) else next(axes) for size in sizes))
-    return mark(
-        stored(x).reshape(layout.total, *(n for n in sizes if isinstance(n, int))), Form(layout, dims)
-    )
+    return mark(stored(x).reshape(layout.total, *(n for n in sizes if isinstance(n, int))), Form(layout, dims))

@@ -19,9 +19,7 @@ from .reduction import log_sum_exp
 
 
 @rule("softmax log_softmax softmin")
-def softmax(
-    op: Op, x: RaggedTensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3
-) -> torch.Tensor:
+def softmax(op: Op, x: RaggedTensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> torch.Tensor:
     if dim is None:
         raise mixes_items(op, "needs a dim on a ragged batch")
     result = along_static(op, x, dim, dtype=dtype)
@@ -70,7 +68,8 @@ def topk(op: Op, x: RaggedTensor, k: int, dim: int = -1, largest: bool = True, s
     result = along_static(op, x, dim, k, largest=largest, sorted=sorted)
     if result is not NotImplemented:
         return result
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in x.sort(dim=dim, descending=largest)])
+    values, indices = x.sort(dim=dim, descending=largest)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 @rule("flip")
@@ -107,9 +106,7 @@ def roll(op: Op, x: RaggedTensor, shifts: Any, dims: Any = ()) -> RaggedTensor:
 
 
 @rule("diff")
-def diff(
-    op: Op, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
-) -> torch.Tensor:
+def diff(op: Op, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> torch.Tensor:
     if n:
         x = torch.cat([part for part in (prepend, x, append) if part is not None], dim)
     if isinstance(x, RaggedTensor) and x._form.dim(dim) == x._form.batch_dim:

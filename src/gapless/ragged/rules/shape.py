@@ -51,10 +51,7 @@ def movedim(op: Op, x: RaggedTensor, source: Any, destination: Any) -> RaggedTen
     origins, places = ([x._form.dim(dim) for dim in sizes_from((dims,))] for dims in (source, destination))
     if not len(origins) == len(places) == len(set(origins)) == len(set(places)):
         raise ValueError(f"movedim needs as many different dims in {destination} as in {source}.")
-    moved, others = (
-        dict(zip(places, origins, strict=True)),
-        (d for d in range(len(x._form.dims)) if d not in origins),
-    )
+    moved, others = (dict(zip(places, origins, strict=True)), (d for d in range(len(x._form.dims)) if d not in origins))
     return permuted(x, [moved[dim] if dim in moved else next(others) for dim in range(len(x._form.dims))])
 
 
@@ -69,9 +66,7 @@ def squeeze(op: Op, x: RaggedTensor, *args: Any, dim: Any = None) -> torch.Tenso
     """With no dim it drops static dims only, so that the rank never depends on the batch."""
     form = x._form
     listed = (
-        sizes_from(args or (dim,))
-        if args or dim is not None
-        else [d for d, k in enumerate(form.dims) if k == STATIC]
+        sizes_from(args or (dim,)) if args or dim is not None else [d for d, k in enumerate(form.dims) if k == STATIC]
     )
     result: torch.Tensor = mark(stored(x), form)
     for at in reversed(form.several(listed) if listed else []):
@@ -105,14 +100,11 @@ def expand(op: Op, x: RaggedTensor, *args: Any, size: Any = None, implicit: bool
         )
     for dim, (kind, now, wanted) in enumerate(zip(form.dims, current, sizes, strict=True)):
         if kind != STATIC and wanted not in (-1, now):
-            raise mixes_items(
-                op, f"can't change the size of batch or ragged dim {dim} from {now} to {wanted}"
-            )
+            raise mixes_items(op, f"can't change the size of batch or ragged dim {dim} from {now} to {wanted}")
     ragged = [dim for dim, wanted in enumerate(sizes) if isinstance(wanted, Length)]
     if ragged:
         dims = tuple(
-            ragged.index(d) if d in ragged else min(k, STATIC) if k != BATCH else k
-            for d, k in enumerate(form.dims)
+            ragged.index(d) if d in ragged else min(k, STATIC) if k != BATCH else k for d, k in enumerate(form.dims)
         )
         wanted_form = Form(Layout.of(*(per_item(sizes[dim], 0) for dim in ragged)), dims)
         form = merged("expand", [form, wanted_form], len(sizes))
@@ -134,7 +126,8 @@ def repeat(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
         times = [1] * (x.dim() - len(times)) + times
     if len(times) < x.dim() or min(times) < 0:
         raise ValueError(f"cannot repeat {x.dim()} dims {tuple(times)} times.")
-    x = x[(None,) * (len(times) - x.dim())]
+    while x.dim() < len(times):
+        x = unsqueeze(op, x, 0)
     for dim, count in enumerate(times):
         if isinstance(count, Length) and x._form.dims[dim] == STATIC:
             x = make_ragged(x, [dim])
@@ -143,9 +136,7 @@ def repeat(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
             x = take_items(x, np.tile(np.arange(layout.batch), count))
         elif kind >= 0 and (count != 1 or isinstance(count, Length)):
             lengths = layout.lengths(kind)
-            x = remap(
-                x, dim, lengths * per_item(count, layout.batch), lambda items, at, n=lengths: at % n[items]
-            )
+            x = remap(x, dim, lengths * per_item(count, layout.batch), lambda items, at, n=lengths: at % n[items])
     static = [count for count, kind in zip(times, x._form.dims, strict=True) if kind == STATIC]
     return mark(stored(x).repeat(1, *static), x._form)
 

@@ -32,9 +32,7 @@ def wrapped(index: Integers, lengths: Integers, items: Integers) -> Integers:
 
 def wrapped_items(index: Integers, batch: int) -> Integers:
     if index.size and not -batch <= index.min() <= index.max() < batch:
-        raise IndexError(
-            f"index {index.flat[np.abs(index).argmax()]} is out of range for a batch of {batch} items."
-        )
+        raise IndexError(f"index {index.flat[np.abs(index).argmax()]} is out of range for a batch of {batch} items.")
     return index + (index < 0) * batch
 
 
@@ -98,9 +96,7 @@ def narrow(op: Op, x: RaggedTensor, dim: int, start: int, length: int) -> torch.
     outside = (first < 0) | (count < 0) | (first + count > sizes)
     if outside.any():
         item = outside.argmax()
-        raise IndexError(
-            f"cannot take {count[item]} entries from {first[item]} on: item {item} has {sizes[item]}."
-        )
+        raise IndexError(f"cannot take {count[item]} entries from {first[item]} on: item {item} has {sizes[item]}.")
     result: torch.Tensor = sliced(x, dim, slice(begin, begin + length))
     if x._form.dims[dim] >= 0 and not isinstance(length, Length):
         result = make_static(result, dim, length)  # type: ignore[arg-type]
@@ -143,12 +139,8 @@ def split(op: Op, x: RaggedTensor, *args: Any, dim: int = 0, **kwargs: Any) -> t
         return tuple(mark(part, form) for part in op(stored(x), how, form.stored_dim(dim)))
     if name.startswith("split") and isinstance(how, Sequence):
         if not np.array_equal(_each(sum(how), form.layout), _each(size, form.layout)):
-            raise mixes_items(
-                op, f"needs sizes that add up to each item's own, such as [1, x.size({dim}) - 1]"
-            )
-        return tuple(
-            x.narrow(dim, end - count, count) for end, count in zip(accumulate(how), how, strict=True)
-        )
+            raise mixes_items(op, f"needs sizes that add up to each item's own, such as [1, x.size({dim}) - 1]")
+        return tuple(x.narrow(dim, end - count, count) for end, count in zip(accumulate(how), how, strict=True))
     count = len(op(torch.empty(int(size), device="meta"), int(how) if isinstance(how, int) else how))
     if name == "tensor_split" and not isinstance(how, int):
         edges = [0, *(how.tolist() if isinstance(how, torch.Tensor) else how), None]

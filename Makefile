@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.has-gapless
+	$(BIN)/gapless demo $(TEXT)
+
+# Everything on the widest target, then what depends on generated code on each narrower one.
+test: lint
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto
+	for target in $$($(BIN)/python -c "from gapless import jit; print(*jit.runnable_targets()[1:])"); do \
+		echo "GAPLESS_CPU=$$target"; \
+		GAPLESS_CPU=$$target OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto -m "not slow" || exit; \
+	done
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/.has-gapless: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.has-dev $(VENV)/.has-bench: $(VENV)/.has-%: $(VENV)/.has-gapless
+	$(INSTALL) --editable ".[$*]"
+	touch $@

@@ -1,0 +1,90 @@
+"""The backward kernel."""
+
+from types import SimpleNamespace
+
+from ....jit import Builder, Value, exp, kernel, maximum, minimum, where
+from ....jit.tiles import clear_tile, load_tile, multiply, new_tile, store_tile
+from .steps import Attention, Block, Heads, Pairs, Variant
+
+
+@kernel
+def attention_backward(k: Builder, variant: Variant, bias_grad: bool) -> None:
+    """Keys and their gradients stay resident while tiles of queries stream past. Weights are recomputed."""
+    a = Attention(k, variant, operands=2)
+    dim, value_dim, dtype, lanes = variant.dim, variant.value_dim, a.dtype, a.lanes
+    tile, key_tile, resident = a.tiling
+    grad, key_grad, value_grad = (Heads(k, name, variant.dtype) for name in ("grad", "key_grad", "value_grad"))
+    query_grad = Heads(k, "query_grad", dtype)  # summed across blocks of keys, so never a half
+    pair_grad = Pairs(k, "bias_grad", dtype) if bias_grad else None
+    keys, key_sums = new_tile(k, dtype, resident, dim), new_tile(k, dtype, resident, dim)
+    values, value_sums = new_tile(k, dtype, resident, value_dim), new_tile(k, dtype, resident, value_dim)
+    queries, query_sums, query_panel = (
+        new_tile(k, dtype, tile, dim),
+        new_tile(k, dtype, tile, dim),
+        new_tile(k, dtype, dim, tile),
+    )
+    grads, grad_panel = new_tile(k, dtype, tile, value_dim), new_tile(k, dtype, value_dim, tile)
+    score_grads, deltas = new_tile(k, dtype, key_tile, tile), k.scratch(dtype, tile)
+
+    def load_queries(row: Value, head: Value, count: Value) -> None:
+        """Queries and output gradients, each both ways round, and each query's `grad . out`."""
+        load_tile(k, queries, a.query.at(row, head), count, dim, a.scale)
+        load_tile(k, grads, grad.at(row, head), count, value_dim)
+        load_tile(k, query_panel, queries.T, dim, count)
+        load_tile(k, grad_panel, grads.T, value_dim, count)
+        with k.loop(0, count) as i:
+            dot = k.variable(k.vector(0, dtype))
+            for j, tail in k.strips(value_dim, lanes):
+                dot.fma(grads.at(i).data.load(j), a.out.at(row + i, head).data.load(j, tail))
+            deltas[i] = dot.reduce(Value.__add__)
+
+    def differentiate_softmax(row: Value, head: Value, block: Block) -> None:
+        """Turns scores into dropped weights, and the weights' gradients into the scores'."""
+        peaks, inverses = a.stats(row, head)
+        with k.loop(0, block.queries, lanes) as i:
+            peak, inverse, delta = (source.load(i, block.queries - i) for source in (peaks, inverses, deltas))
+            row_key = a.dropout_key(row + i, head)
+            with k.loop(0, block.keys, unroll=2) as j:
+                score, score_grad = a.scores.at(j, i).data, score_grads.at(j, i).data
+                weight = exp(score.load() - peak) * inverse
+                kept, weight_grad = a.dropped(row_key, j, weight, score_grad.load())
+                score.store(0, kept)
+                score_grad.store(0, weight * (weight_grad - delta))
+
+    def visit(task: SimpleNamespace, head: Value, at: Value, count: Value, start: Value, span: Value) -> None:
+        """A tile of queries against the resident keys."""
+        row, (low, high) = task.query_start + at, a.visible(at, count, start, start + span)
+        clear_tile(k, query_sums, count)
+        with k.when(low < high):
+            load_queries(row, head, count)
+        with k.blocks(low, high, key_tile) as (first, size):
+            block, j = Block(at, count, first, size), first - start
+            a.score(task, head, keys.at(j), query_panel, block)
+            multiply(k, score_grads, values.at(j), grad_panel, size, value_dim, count, False)
+            differentiate_softmax(row, head, block)
+            multiply(k, value_sums.at(j), a.scores, grads, size, count, value_dim, True)
+            multiply(k, key_sums.at(j), score_grads, queries, size, count, dim, True)
+            multiply(k, query_sums, score_grads.T, keys.at(j), count, size, dim, True)
+            if pair_grad:
+                store_tile(k, pair_grad.of(task, head).at(first, at), score_grads, size, count)
+        target, is_first = query_grad.at(task.grad_start + at, head), start.equals(task.first)
+        with k.when(is_first):
+            store_tile(k, target, query_sums, count, dim, a.scale)
+        with k.when(~is_first):
+            store_tile(k, target, query_sums, count, dim, a.scale, True)
+
+    with a.tasks() as task, k.loop(task.head, task.head_stop) as key_head:
+        # The first block of keys writes every query's gradient, so there is one even without keys.
+        with k.loop(task.first, maximum(task.last, task.first + 1), resident) as start:
+            row, span = task.key_start + start, minimum(task.last - start, resident)
+            load_tile(k, keys, a.key.at(row, key_head), span, dim)
+            load_tile(k, values, a.value.at(row, key_head), span, value_dim)
+            clear_tile(k, key_sums, span)
+            clear_tile(k, value_sums, span)
+            is_first = start.equals(task.first)
+            low = where(is_first, 0, maximum(start - a.after, 0))
+            high = where(is_first, task.queries, minimum(start + span + a.before, task.queries))
+            with k.loop(key_head * a.group, (key_head + 1) * a.group) as head, k.blocks(low, high, tile) as (at, count):
+                visit(task, head, at, count, start, span)
+            store_tile(k, key_grad.at(row, key_head), key_sums, span, dim)
+            store_tile(k, value_grad.at(row, key_head), value_sums, span, value_dim)
