@@ -7,6 +7,7 @@ item alone, wherever the dense op treats the items alone too.
 
 import contextlib
 import itertools
+import os
 import warnings
 from collections import Counter
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import gapless as gl
 from gapless.kernels import operator
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the profiler quiet
 OPS = {info.name + f".{info.variant_test_name}" * bool(info.variant_test_name): info for info in op_db}
 PACKED, LOOPED, RAISES, WRONG = "packed", "item by item", "raises", "wrong"
 
@@ -84,6 +86,8 @@ def trials(info, limit):
     dtype = next((d for d in (torch.float64, torch.float32, torch.int64, torch.bool) if d in dtypes), None)
     if dtype is None or info.has_nondeterministic_output or "empty" in info.name:
         return
+    if info.variant_test_name == "singular":  # pinv at its cut-off: any two ways of rounding disagree
+        return
     samples = list(info.sample_inputs("cpu", dtype))
     for sample, lift in itertools.product(samples[:: -(-len(samples) // limit) or 1], (False, True)):
         leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
@@ -113,8 +117,10 @@ class _NoticesRandomness(TorchDispatchMode):
 def _close(ours, theirs):
     tolerance = {} if all(x.dtype != torch.float32 for x in theirs) else {"rtol": 1e-4, "atol": 1e-4}
     try:
-        torch.testing.assert_close(list(ours), list(theirs), equal_nan=True, **tolerance)
-    except (AssertionError, TypeError):
+        # A batch of no items has no longest length, so only a shape with elements can be compared.
+        pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.numel() or b.numel()]
+        torch.testing.assert_close([a for a, _ in pairs], [b for _, b in pairs], equal_nan=True, **tolerance)
+    except (AssertionError, TypeError, ValueError):
         return False
     return True
 
@@ -123,6 +129,8 @@ def _agree(ours, theirs, items):
     """In values and, where torch has them, gradients. A missing gradient counts as wrong; an error does not."""
     if not _close(ours, theirs):
         return False
+    if any(y.isnan().any() for y in theirs):  # the gradient of NaN means nothing
+        return True
     tracked = [n for n, y in enumerate(theirs) if y.requires_grad]
     inputs = [x for rows in items.values() for x in rows if x.requires_grad]
     seeds = [torch.randn_like(theirs[n]) for n in tracked]
@@ -195,6 +203,8 @@ def outcomes(name, library, limit, count_calls=False):
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         for trial in trials(OPS[name], limit):
-            found.update(judge(trial, library, count_calls and not found[PACKED]))
+            # Counting calls is slow, so only a few trials spread over the samples get it.
+            wanted = count_calls and not found[PACKED] and (found[LOOPED] < 4 or found[LOOPED] % 5 == 0)
+            found.update(judge(trial, library, wanted))
     operator._warned.clear()
     return found

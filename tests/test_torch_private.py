@@ -33,7 +33,8 @@ def test_a_backward_pass_is_noticed():
 
 
 def test_argument_names_come_from_the_schemas():
-    assert ["self", "dim"] in torch_private.argument_names("cummax") and not torch_private.argument_names("no such op")
+    assert {"self": None, "chunks": None, "dim": 0} in torch_private.signatures("chunk")
+    assert not torch_private.signatures("no such op")
 
 
 def test_torchs_openmp_runtime_is_found_where_it_has_one():

@@ -1,10 +1,15 @@
 """Every private PyTorch API that gapless uses. tests/test_torch_private.py fails when one changes."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch._functorch import eager_transforms, vmap
 from torch.autograd import forward_ad
 from torch.utils.data._utils import collate
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Inside this context a RaggedTensor is its packed values.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -12,6 +17,10 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 # What `nn.utils.rnn.pack_padded_sequence` calls once it has sorted the items.
 pack_padded_sequence = torch._pack_padded_sequence
+# What forward-mode autograd calls to attach a tangent and to read it.
+make_dual, unpack_dual = torch._make_dual, torch._unpack_dual
+# Whether a tensor belongs to a `torch.func` transform, even one that has returned.
+is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 # How `default_collate` treats each type: the documented way to extend it, in a private module.
 default_collate_fn_map = collate.default_collate_fn_map
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
@@ -33,9 +42,47 @@ def is_backward_formula(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload) and torch._C._current_graph_task_id() != -1
 
 
-def argument_names(op_name: str) -> list[list[str]]:
-    """The argument names of each overload of an ATen op; none if there is no such op."""
-    return [[a.name for a in schema.arguments] for schema in torch._C._jit_get_schemas_for_operator(f"aten::{op_name}")]
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, but with no cost per call and without importing the compiler, which takes a second."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def abandon_compilation() -> None:
+    """If `torch.compile` is inspecting the caller, makes it run the function that it is tracing eagerly."""
+    if torch._guards.CompileContext.try_get() is not None:
+        raise torch._dynamo.exc.SkipFrame("a function that handles a ragged batch runs eagerly")
+
+
+class Uncompilable:
+    """Stands for `__torch_dispatch__`, the first thing that `torch.compile` reads of a tensor subclass."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        abandon_compilation()
+        return torch.Tensor.__torch_dispatch__
+
+
+def intercept_transforms(into_grad: Function, out_of_grad: Function, vmapped: Function) -> None:
+    """Routes each tensor that enters or leaves a `torch.func` transform through `hook(original, tensor, *rest)`.
+
+    The transforms wrap tensors in C++, with no call of `__torch_function__`, so this is the only place to see them.
+    """
+    for module, name, hook in (
+        (eager_transforms, "_wrap_for_grad", into_grad),
+        (eager_transforms, "_unwrap_for_grad", out_of_grad),
+        (vmap, "_add_batch_dim", vmapped),
+        (vmap, "_remove_batch_dim", vmapped),
+    ):
+        setattr(module, name, functools.partial(hook, getattr(module, name)))
+
+
+def signatures(op_name: str) -> list[dict[str, Any]]:
+    """The argument names and defaults of each overload of an ATen op; none if there is no such op."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{op_name}")
+    return [{argument.name: argument.default_value for argument in schema.arguments} for schema in schemas]
 
 
 def allocation_events(profile: torch.profiler.profile) -> list[tuple[int, int]]:

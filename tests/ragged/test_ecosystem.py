@@ -48,3 +48,61 @@ def test_a_custom_function_gets_ragged_inputs_and_packed_gradients():
     x = gl.pack(randn([2, 5], 3)).requires_grad_()
     Cube.apply(x).mean(1).sum().backward()
     assert_close(x.grad.values(), (3 * x**2 / x.size(1)).values())
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.places, self.head = nn.Embedding(32, 16), nn.Linear(16, 3)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True), 2)
+        self.double()
+
+    def forward(self, x):
+        B, T, C = x.size()
+        y = self.encoder(x + self.places(torch.arange(T)), torch.ones(T, T).triu(1).bool())
+        y = y.view(B * T, C).tanh().view(B, T, C)
+        return self.head(y.sum(1) / T).softmax(1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo")
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_compile_gives_the_same_numbers_and_new_lengths_do_not_recompile(dynamic):
+    torch.compiler.reset()
+    model = Classifier()
+    compiled = torch.compile(model, dynamic=dynamic, backend="aot_eager")
+    for number, sizes in enumerate([[3, 5, 4], [7, 2, 6], [9, 4, 5], [2, 2, 11]]):
+        x = gl.pack(randn(sizes, 16))
+        with torch.compiler.set_stance("fail_on_recompile" if number and dynamic else "default"):
+            ours, theirs = compiled(x), model(x)
+        assert_close(ours, theirs)
+        assert_close(*(torch.autograd.grad(y[:, 0].sum(), [*model.parameters()]) for y in (ours, theirs)))
+
+
+def test_func_grad_vjp_and_jvp_match_autograd():
+    model, x = Classifier(), gl.pack(randn([3, 5, 1], 16))
+    tangent, parameters = torch.randn_like(x), dict(model.named_parameters())
+
+    def loss(parameters, x):
+        return torch.func.functional_call(model, parameters, x)[:, 0].sum()
+
+    leaf = x.clone().requires_grad_()
+    *expected, of_input = torch.autograd.grad(loss(parameters, leaf), [*parameters.values(), leaf])
+    by_name, ours = torch.func.grad(loss, argnums=(0, 1))(parameters, x)
+    assert_close((list(by_name.values()), list(ours)), (expected, list(of_input)))
+    assert_close(torch.func.jvp(lambda x: loss(parameters, x), (x,), (tangent,))[1], (of_input * tangent).sum())
+    y, pull = torch.func.vjp(lambda x: x.softmax(1), x)
+    assert_close(list(pull(tangent)[0]), list(y * (tangent - (y * tangent).sum(1, keepdim=True))))
+    assert_close(list(torch.func.jvp(lambda x: x.cumsum(1), (x,), (tangent,))[1]), list(tangent.cumsum(1)))
+
+
+def test_vmap_works_beside_a_ragged_batch_and_refuses_to_map_over_one():
+    x, scales = gl.pack(randn([3, 5], 2)), torch.randn(4, 2).double()
+    assert_close(torch.func.vmap(lambda s, x: (x * s).mean(1), (0, None))(scales, x), x.mean(1) * scales[:, None])
+    for call in (
+        lambda: torch.func.vmap(torch.sum)(x),
+        lambda: torch.func.vmap(lambda s: x * s)(scales),
+        lambda: torch.func.jacrev(lambda x: x.sum(1))(x),
+    ):
+        with pytest.raises(ValueError, match="vmap"):
+            call()

@@ -147,7 +147,9 @@ def test_a_ragged_size_is_the_longest_length_in_factories():
     assert torch.equal(x.values().view(B, T, C), x)
 
 
-@pytest.mark.parametrize("source", ["1 / T", "T * 0.5", "math.sqrt(T)", "x.sum() / T", "torch.arange(T) / T"])
+@pytest.mark.parametrize(
+    "source", ["1 / T", "T * 0.5", "math.sqrt(T)", "x.sum() / T", "x.view(-1, 4) / T", "torch.arange(T) / T"]
+)
 def test_a_ragged_size_refuses_what_it_cannot_mean(source):
     x = gl.pack(randn([2, 5, 3], 4))
     with pytest.raises(ValueError, match=r"x\.lengths\(\)"):

@@ -139,6 +139,14 @@ def test_scaled_dot_product_attention_matches_each_item_alone(source):
     assert_matches_items(fn, randn(TARGET, 4, 8), randn(SOURCE, 4, 8), parameters=[bias])
 
 
+@pytest.mark.parametrize("sizes", [[3, 5], [4, 4], [2]])
+def test_items_that_start_with_their_heads_stay_packed(sizes):
+    def fn(x):
+        return F.scaled_dot_product_attention(x, x, x), (x @ x.mT).softmax(-1) @ x
+
+    assert_matches_items(fn, randn([(2, n, 8) for n in sizes]))
+
+
 def test_an_empty_item_and_a_nan_stay_to_themselves():
     encoder, items = transformer().encoder, randn([4, 0, 6, 3], WIDTH)
     items[2][1, 1] = torch.nan

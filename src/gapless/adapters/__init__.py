@@ -6,6 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from . import transformers
+from .trial import Unsupported
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,7 +26,7 @@ def accelerate(model: Model) -> Model:
     for part in found:
         try:
             transformers.adapt(part)
-        except transformers.Unsupported as reason:
+        except Unsupported as reason:
             _explain(part, str(reason))
     return model
 

@@ -9,9 +9,14 @@ import torch
 from ..ragged import RaggedTensor, from_padded
 
 IGNORED = -100  # the label that Hugging Face's losses skip
+MASKS = ("attention_mask", "decoder_attention_mask")
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 DECODER_PER_TOKEN = ("decoder_input_ids", "decoder_inputs_embeds")
 Arguments = dict[str, Any]
+
+
+class Declined(Exception):
+    """Why a call must run padded."""
 
 
 class Route(NamedTuple):
@@ -65,13 +70,9 @@ def call_packed(
         for side, _ in sides:
             if len(dims) == 1 and torch.equal(x.lengths().cpu(), side.kept.sum(1).cpu()):
                 return side.pad(x, dims[0])
-        raise Unplaceable(f"an output of shape {tuple(x.shape)} does not have the lengths of the input")
+        raise Declined(f"an output of shape {tuple(x.shape)} does not have the lengths of the input")
 
     return replace_tensors(forward(**packed), lambda x: pad(x) if isinstance(x, RaggedTensor) else x)
-
-
-class Unplaceable(ValueError):
-    """A ragged output can't be put back into the padded frame."""
 
 
 def replace_tensors(output: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+from ..torch_private import abandon_compilation, never_compiled
+
 _TAKE_SIZES = frozenset(
     ("ones", "zeros", "empty", "rand", "randn", "expand", "new_ones", "new_zeros", "new_empty", "resize_")
 )
@@ -24,7 +26,9 @@ class HiddenFromFactories:
     def __init__(self, hook: Callable[..., Any], keep: frozenset[str]) -> None:
         self._hook, self._names = hook, keep | _TAKE_SIZES
 
+    @never_compiled
     def __get__(self, instance: object, owner: type) -> Any:
+        abandon_compilation()  # the compiler would take the size for a plain int
         frame = sys._getframe(1)
         if instance is not None and _callee(frame.f_code, frame.f_lasti, self._names) in _TAKE_SIZES:
             raise AttributeError("__torch_function__")

@@ -9,12 +9,14 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from ..kernels.offsets import Integers, checked
+from ..torch_private import never_compiled
 from .form import BATCH, STATIC, Form
 from .layout import Layout, on_device
 from .tensor import RaggedTensor, mark, stored
 from .time_order import time_order
 
 
+@never_compiled
 def pack(items: Iterable[torch.Tensor], ragged_dims: int | Sequence[int] | None = None) -> RaggedTensor:
     """Copies tensors of one rank into a batch of shape `(batch, ...)`. Differentiable.
 
@@ -47,6 +49,7 @@ def pack(items: Iterable[torch.Tensor], ragged_dims: int | Sequence[int] | None 
     return mark(torch.cat(items), Form(Layout.of(*sizes.T[ragged]), dims))
 
 
+@never_compiled
 def from_padded(padded: torch.Tensor, lengths: torch.Tensor | Sequence[int]) -> RaggedTensor:
     """Copies the real part of a `(batch, length, ...)` tensor. Differentiable.
 
@@ -72,6 +75,7 @@ def from_padded(padded: torch.Tensor, lengths: torch.Tensor | Sequence[int]) -> 
     return mark(values, Form.standard(layout, values.dim() - 1))
 
 
+@never_compiled
 def from_packed(values: torch.Tensor, offsets: torch.Tensor | Sequence[int]) -> RaggedTensor:
     """Views `(total, ...)` values as a batch in which item `i` is `values[offsets[i]:offsets[i + 1]]`."""
     _require_dense("values", values, rank=1)

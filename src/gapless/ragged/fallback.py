@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..kernels.operator import warn_once
-from ..torch_private import argument_names, as_plain_tensors, is_backward_formula
+from ..torch_private import as_plain_tensors, is_backward_formula, signatures
 from .construct import pack
 from .dispatch import Op, mixes_items, name_of
 from .layout import require_same_batch
@@ -34,6 +34,9 @@ def item_by_item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         require_same_batch(name, count, other._form.layout.batch)
     if (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
         raise mixes_items(op, "has no rule for ragged batches, and works in place. Use the form that returns a result")
+    if (name.startswith(("_", "native_")) and not name.endswith("__")) or name == "lu_unpack":
+        # These trust their operands' shapes, so a trial with the wrong guess could write out of bounds.
+        raise mixes_items(op, "has no rule for ragged batches, and is too low-level to try on each item")
     _refuse_batch_dim(op, first, call)
     items = {id(x): [item.unsqueeze(x._form.batch_dim) for item in items_of(x)] for x in batches}
     split, batch_dims = _study(op, call, first, items)
@@ -54,7 +57,8 @@ def _invoke(op: Op, call: Call) -> Any:
 
 
 def _refuse_batch_dim(op: Op, x: RaggedTensor, call: Call) -> None:
-    named = [call[1], *(dict(zip(names, call[0], strict=False)) for names in argument_names(name_of(op)))]
+    bound = (defaults | dict(zip(defaults, call[0], strict=False)) | call[1] for defaults in signatures(name_of(op)))
+    named = [call[1], *bound]
     dims = [arguments[key] for arguments in named for key in ("dim", "dims", "dim1", "dim2") if key in arguments]
     if any(type(dim) is int and dim in (x._form.batch_dim, x._form.batch_dim - x.dim()) for dim in leaves(dims)):
         raise mixes_items(op, "along the batch dim would mix the items")
@@ -106,16 +110,12 @@ def _probe(op: Op, call: Call, alone: Call, split: dict[int, int], size: int) ->
         return leaf._form.batch_dim if isinstance(leaf, RaggedTensor) else split.get(id(leaf))
 
     def variant(number: int) -> list[Any]:
-        """Copies, since the op may write to its operands. Variants are shuffled, and scaled towards zero."""
+        """Copies, since the op may write to its operands. Variants are mirrored, and scaled towards zero."""
         copies = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(alone)]
         for n, original in enumerate(leaves(call)):
-            if number and isinstance(original, RaggedTensor) and batch_dim(original) is not None:
-                x = copies[n]
-                copies[n] = (
-                    x * 0.7**number
-                    if x.is_floating_point() or x.is_complex()
-                    else x.flatten().roll(number).view(x.shape)
-                )
+            if number and isinstance(original, RaggedTensor):
+                mirrored = copies[n].flip(list(range(original.dim()))) if number == 1 else copies[n]
+                copies[n] = mirrored * 0.7**number if original.is_floating_point() else mirrored
         return copies
 
     def run(operands: list[Any]) -> list[Any]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..torch_private import as_plain_tensors
+from ..torch_private import Uncompilable, as_plain_tensors, never_compiled
 from .dispatch import RULES, Op, name_of, named
 from .form import Form
 from .layout import Layout, require_same_lengths
-from .sizes import BatchSize, Length, as_int, sizes_from
+from .sizes import BatchSize, Length, sizes_from, without_sizes
 from .tensor import RaggedTensor, mark, stored
 from .trees import leaves, mapped
 
@@ -25,7 +25,10 @@ class Flattened(torch.Tensor):
     _layout: Layout
     _time_major: bool
 
+    __torch_dispatch__: Any = Uncompilable()
+
     @classmethod
+    @never_compiled
     def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op in _ENGINE:
@@ -41,7 +44,8 @@ class Flattened(torch.Tensor):
             if other._layout.total == first._layout.total and name_of(op) not in ("cat", "concat"):
                 require_same_lengths(name_of(op).strip("_"), first._layout.counts, other._layout.counts)
         with as_plain_tensors():
-            result = op(*mapped(as_int, args), **mapped(as_int, kwargs))
+            args, kwargs = without_sizes(op, args, kwargs)
+            result = op(*args, **kwargs)
 
         def remember(part: Any) -> Any:
             if (

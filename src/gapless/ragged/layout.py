@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,7 +22,10 @@ class Layout:
     separately combine at the cost of an `is`, and share what is cached here.
     """
 
+    on_creation: ClassVar[Callable[[], None]]
+
     def __init__(self, sizes: Integers) -> None:
+        Layout.on_creation()
         self.sizes = sizes
         self.batch, self.axes = sizes.shape
         self.counts: Integers = sizes.prod(axis=1)

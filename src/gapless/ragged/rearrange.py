@@ -71,3 +71,19 @@ def make_ragged(x: torch.Tensor, dims: Sequence[int], batch_dim: int = 0) -> Rag
     lengths = [old.lengths(kinds[dim]) if kinds[dim] >= 0 else np.full(old.batch, x.size(dim)) for dim in ragged]
     form = Form(Layout.of(*lengths), tuple(ragged.index(d) if d in ragged else kind for d, kind in enumerate(kinds)))
     return mark(expanded("rearrange", x, form), form)
+
+
+def with_static(x: RaggedTensor, dims: Sequence[int], spare: int) -> RaggedTensor:
+    """Makes each of `dims` static if it is ragged with one length for all. If none would be left, `spare` is.
+
+    `pack` makes an item's dim 0 ragged by default, even where it holds channels or heads.
+    """
+    for dim in dims:
+        layout, kinds = x._form
+        if kinds[dim] >= 0 and spare < len(kinds) and (layout.lengths(kinds[dim]) == layout.longest[kinds[dim]]).all():
+            if layout.axes == 1 and kinds[spare] == BATCH:
+                break
+            result = make_static(make_ragged(x, [spare]) if layout.axes == 1 else x, dim, layout.longest[kinds[dim]])
+            assert isinstance(result, RaggedTensor)
+            x = result
+    return x

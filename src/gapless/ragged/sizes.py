@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..kernels.offsets import Integers
+from ..torch_private import never_compiled
 from .call_site import HiddenFromFactories
 from .dispatch import Op, name_of
 from .layout import on_device
@@ -40,6 +41,7 @@ class Origin(NamedTuple):
 class BatchSize(int):
     """`x.size(0)`. Times a length, it is the number of real positions in the batch."""
 
+    @never_compiled
     def __mul__(self, other: Any) -> Any:
         return int(other.each.sum()) if isinstance(other, Length) and len(other.each) == self else int(self) * other
 
@@ -48,6 +50,7 @@ class BatchSize(int):
 
 
 def _integer_op(op: Callable[[Any, Any], Any], swap: bool = False) -> Callable[..., Any]:
+    @never_compiled
     def method(self: Length, other: Any) -> Any:
         if isinstance(other, BatchSize) and op is operator.mul:
             return other * self
@@ -63,6 +66,7 @@ def _integer_op(op: Callable[[Any, Any], Any], swap: bool = False) -> Callable[.
 
 
 def _real_op(op: Callable[[Any, Any], Any], swap: bool = False) -> Callable[..., Any]:
+    @never_compiled
     def method(self: Length, other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
@@ -92,11 +96,13 @@ class Length(int):
     def __neg__(self) -> Length:
         return self * -1
 
+    @never_compiled
     def __pow__(self, power: Any) -> Any:  # type: ignore[override]
         if isinstance(power, int) and power >= 0:
             return Length(int(self) ** power, self.each**power, self.origin)
         return float(self) ** power if isinstance(power, int | float) else NotImplemented
 
+    @never_compiled
     def __float__(self) -> float:
         if not self.is_uniform:
             raise ValueError(
@@ -117,24 +123,19 @@ class Length(int):
         lengths = on_device(self.each.copy(), like.device).view([-1 if d == batch_dim else 1 for d in range(rank)])
         return lengths if like.dtype == torch.bool else lengths.to(like.dtype)
 
+    @never_compiled
     def _hook(cls: Any, op: Op, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, torch.Tensor) and hasattr(kind, "occupancy") for kind in types):
+        if any(issubclass(kind, torch.Tensor) and hasattr(kind, "_fallback") for kind in types):
             return NotImplemented  # the ragged tensor's own rule reads its sizes
         kwargs = kwargs or {}
         if op in SIZE_RULES and (result := SIZE_RULES[op](op, *args, **kwargs)) is not NotImplemented:
             return result
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-
-        def resolve(leaf: Any) -> Any:
-            if isinstance(leaf, Length) and tensors and name_of(op) in _ARITHMETIC and not leaf.is_uniform:
-                return leaf._against(op, max(tensors, key=torch.Tensor.dim))
-            return as_int(leaf)
-
-        return op(*mapped(resolve, args), **mapped(resolve, kwargs))
+        args, kwargs = without_sizes(op, args, kwargs)
+        return op(*args, **kwargs)
 
     __torch_function__ = HiddenFromFactories(_hook, _ARITHMETIC)
 
-    def _against(self, op: Op, dense: torch.Tensor) -> torch.Tensor:
+    def against(self, op: Op, dense: torch.Tensor) -> torch.Tensor:
         rank, batch_dim, once_reduced = self.origin
         dim = batch_dim if dense.dim() == rank else once_reduced
         if dim >= dense.dim() or dense.size(dim) != len(self.each):
@@ -144,6 +145,18 @@ class Length(int):
                 "item's length, x.lengths().sum() for their total, or int(size) for the longest."
             )
         return self.as_operand(dense, dense.dim(), dim)
+
+
+def without_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments of an op on dense tensors, with each ragged size as what it stands for there."""
+    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, Length) and tensors and name_of(op) in _ARITHMETIC and not leaf.is_uniform:
+            return leaf.against(op, max(tensors, key=torch.Tensor.dim))
+        return as_int(leaf)
+
+    return mapped(resolve, (args, kwargs))
 
 
 def as_int(leaf: Any) -> Any:

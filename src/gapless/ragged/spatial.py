@@ -7,7 +7,7 @@ import torch
 
 from .dispatch import Op, mixes_items
 from .form import BATCH, STATIC
-from .rearrange import make_ragged, make_static
+from .rearrange import make_ragged, with_static
 from .tensor import RaggedTensor
 
 
@@ -17,22 +17,10 @@ def as_spatial(op: Op, x: torch.Tensor, axes: int) -> RaggedTensor | None:
         return None
     if x.dim() != axes + 2 or x._form.dims[0] != BATCH:
         raise mixes_items(op, f"needs a batch dim, then channels, then {axes} spatial dims, not {tuple(x.shape)}")
-    x = with_static_channels(x)
+    x = with_static(x, [1], spare=2)
     if x._form.dims[1] != STATIC:
         return None
     return make_ragged(x, range(2, x.dim()))
-
-
-def with_static_channels(x: RaggedTensor) -> RaggedTensor:
-    """`pack` makes an item's dim 0 ragged by default. In an image that is the channels, the same in every item."""
-    layout, dims = x._form
-    if len(dims) < 3 or dims[0] != BATCH or dims[1] < 0 or (layout.lengths(dims[1]) != layout.longest[dims[1]]).any():
-        return x
-    if layout.axes == 1:  # items of one size
-        x = make_ragged(x, [2])
-    result = make_static(x, 1, layout.longest[dims[1]])
-    assert isinstance(result, RaggedTensor)
-    return result
 
 
 def per_axis(setting: Any, axes: int) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from ..torch_private import as_plain_tensors
+from ..torch_private import Uncompilable, as_plain_tensors, never_compiled
 from .dispatch import ELEMENTWISE, RULES, Op
 from .form import BATCH, STATIC, Form, inverse
 from .layout import Layout
@@ -35,11 +35,13 @@ class RaggedTensor(torch.Tensor):
 
     _form: Form
     _fallback: ClassVar[Callable[..., Any]]
+    __torch_dispatch__: Any = Uncompilable()  # it would trace the packed values as if they were the batch
 
     def __new__(cls, *args: Any, **kwargs: Any) -> RaggedTensor:
         raise TypeError("make a RaggedTensor with gapless.pack, from_padded or from_packed.")
 
     @classmethod
+    @never_compiled
     def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
         if kwargs and not _RESPELLED.isdisjoint(kwargs):
@@ -73,36 +75,43 @@ class RaggedTensor(torch.Tensor):
         def movedim(self, source: Any, destination: Any) -> Self: ...
         def transpose(self, dim0: Any, dim1: Any) -> Self: ...
 
+    @never_compiled
     def values(self) -> torch.Tensor:
         """The packed values, `(total, *static dims)`, as a plain tensor that shares memory and gradients."""
         return stored(in_order(self, self._form.axes))
 
+    @never_compiled
     def offsets(self) -> torch.Tensor:
         """`(batch + 1,)`: item `i` is `values()[offsets[i]:offsets[i + 1]]`."""
         return torch.tensor(self._form.layout.starts, device=self.device)
 
+    @never_compiled
     def lengths(self) -> torch.Tensor:
         """`(batch,)`, or `(batch, ragged dims)` if there are several."""
         form = self._form
         return torch.tensor(form.layout.sizes[:, form.axes], device=self.device).squeeze(1)
 
     @property
+    @never_compiled
     def occupancy(self) -> float:
         """The share of the padded batch that would be real."""
         layout = self._form.layout
         cells = layout.batch * math.prod(layout.longest)
         return layout.total / cells if cells else 1.0
 
+    @never_compiled
     def padded(self, fill: float = 0) -> torch.Tensor:
         """A dense tensor of this shape, with `fill` after each item's end."""
         return _pad(stored(self), self._form, fill)
 
+    @never_compiled
     def mask(self) -> torch.Tensor:
         """True where `padded()` is real. It has the batch dim and the ragged dims, in their order."""
         layout, dims = self._form
         real = torch.ones(layout.total, dtype=torch.bool, device=self.device)
         return _pad(real, Form(layout, tuple(kind for kind in dims if kind != STATIC)), False)
 
+    @never_compiled
     def to_nested(self) -> torch.Tensor:
         """The batch as a jagged `torch.nested` tensor, with no copy. It needs one ragged dim, after the batch."""
         layout, dims = self._form
@@ -114,10 +123,12 @@ class RaggedTensor(torch.Tensor):
         values = stored(self).movedim(0, dims.index(0) - 1)
         return torch.nested.nested_tensor_from_jagged(values, self.offsets(), None, dims.index(0), shortest, longest)
 
+    @never_compiled
     def to_packed_sequence(self) -> PackedSequence:
         """A `(batch, length, ...)` or `(length, batch, ...)` batch as a `PackedSequence`. No item may be empty."""
         return pack_padded_sequence(self, self.lengths().cpu(), self._form.batch_dim == 0, enforce_sorted=False)
 
+    @never_compiled
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter(self.unbind(0))
 

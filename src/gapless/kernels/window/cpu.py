@@ -45,7 +45,8 @@ def window_gather(k: Builder, dtype: torch.dtype, axes: int, few: int | None, ad
     with k.tasks() as task:
         first, last, shift, start, *sizes = (table[task * (4 + 2 * axes) + field] for field in range(4 + 2 * axes))
         with k.loop(first, last) as own:
-            at, rest = [], own
+            at: list[Value] = []
+            rest = own
             for size in reversed(sizes[1:axes]):
                 at, rest = [rest % size, *at], rest // size
             if adjoint:

@@ -11,7 +11,7 @@ from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC
 from ..layout import require_same_batch, require_same_lengths
 from ..masks import read_masks
-from ..rearrange import make_ragged, make_static
+from ..rearrange import make_ragged, make_static, with_static
 from ..tensor import RaggedTensor, mark, stored
 
 _HEADS_FIRST = (BATCH, STATIC, 0, STATIC)
@@ -61,6 +61,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    query, key, value = (
+        with_static(x, range(1, x.dim() - 2), spare=x.dim() - 2) if isinstance(x, RaggedTensor) else x
+        for x in (query, key, value)
+    )
     forms, rank = [x._form for x in (query, key, value) if isinstance(x, RaggedTensor)], query.dim()
     if not forms or any(BATCH in form.dims[-2:] for form in forms):
         raise mixes_items(op, "needs a ragged query, key or value, with the batch dim before the last two")

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from ...torch_private import as_plain_tensors
+from ...torch_private import as_plain_tensors, is_transform_wrapper, make_dual, unpack_dual
 from ..align import expanded, require_form
 from ..dispatch import Op, getters, rule, setters
 from ..flattened import Flattened
 from ..form import Form
-from ..tensor import RaggedTensor, mark, stored
+from ..tensor import RaggedTensor, mark, marked, stored
 
 _PACKED = (RaggedTensor, Flattened)
 
@@ -63,7 +63,11 @@ def backward(
 def grad(op: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> tuple[Any, ...]:
     zeros = kwargs.pop("materialize_grads", False)
     roots, seeds = _roots(outputs, grad_outputs)
-    grads = op(roots, _edges(inputs), seeds, **kwargs)
+    if any(isinstance(x, _PACKED) and is_transform_wrapper(x) for x in _listed(inputs)):
+        with as_plain_tensors():  # these have no edges once their transform has returned, and no recomputation
+            grads = op(_listed(outputs), inputs, seeds, **kwargs)
+    else:
+        grads = op(roots, _edges(inputs), seeds, **kwargs)
     pairs = zip(grads, _listed(inputs), strict=True)
     return tuple(torch.zeros_like(x) if found is None and zeros else _like(found, x) for found, x in pairs)
 
@@ -100,3 +104,15 @@ def register_hook(op: Op, x: RaggedTensor, hook: Callable[[Any], Any]) -> Any:
 def on_itself(op: Op, *args: Any, **kwargs: Any) -> Any:
     with as_plain_tensors():
         return op(*args, **kwargs)
+
+
+@rule(make_dual)
+def with_tangent(op: Op, x: torch.Tensor, tangent: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    if not isinstance(x, RaggedTensor):
+        raise TypeError("a dense tensor can't have a ragged tangent. Use .padded().")
+    return mark(op(stored(x), _packed(tangent, x._form), **kwargs), x._form)
+
+
+@rule(unpack_dual)
+def without_tangent(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    return marked(op(stored(x), *args, **kwargs), x._form)

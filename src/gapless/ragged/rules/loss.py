@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from ..align import common_form, expanded, require_form
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import STATIC
+from ..rearrange import with_static
 from ..sizes import Length
 from ..tensor import RaggedTensor, mark, stored
 
@@ -21,6 +22,8 @@ def classify(op: Op, x: torch.Tensor, target: torch.Tensor, weight: Any = None, 
             raise mixes_items(op, "got dense logits that don't fit the ragged target")
         x = x.movedim(1, -1).expand_as(target[..., None].expand(*[-1] * target.dim(), x.size(1))).movedim(-1, 1)
     assert isinstance(x, RaggedTensor)
+    if x._form.layout.axes > 1:
+        x = with_static(x, [1], spare=2)
     form = x._form
     if form.dims[1] != STATIC:
         if form.batch_dim or x.dim() != 2 or weight is not None or target.dim() != 1 or kwargs.get("label_smoothing"):

@@ -14,7 +14,7 @@ from ..autocast import cast_as_autocast
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
 from ..layout import Layout, require_same_batch, require_same_lengths
-from ..rearrange import without_axes
+from ..rearrange import with_static, without_axes
 from ..sizes import Length
 from ..tensor import RaggedTensor, mark, stored
 from .per_token import on_tail
@@ -44,6 +44,7 @@ def matmul(op: Op, a: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 def _ragged_product(op: Op, a: torch.Tensor, b: torch.Tensor) -> Any:
     rank = max(a.dim(), b.dim())
     a, b = (x[(None,) * (rank - x.dim())] for x in (a, b))
+    a, b = (with_static(x, range(rank - 2), rank - 2) if isinstance(x, RaggedTensor) else x for x in (a, b))
     forms = [x._form for x in (a, b) if isinstance(x, RaggedTensor)]
     batch, at = forms[0].layout.batch, forms[0].batch_dim
     if forms[-1].batch_dim != at:

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 
 from ..dispatch import Op, mixes_items, rule
 from ..form import STATIC
-from ..spatial import with_static_channels
+from ..rearrange import with_static
 from ..tensor import RaggedTensor, mark, stored
 
 
 def _channels_first(op: Op, x: RaggedTensor) -> RaggedTensor:
-    x = with_static_channels(x)
+    x = with_static(x, [1], spare=2)
     if x._form.dims[1] != STATIC:
         raise mixes_items(op, "needs the channels in dim 1, which here is the batch or ragged. Transpose the input")
     return x

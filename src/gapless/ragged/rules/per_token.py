@@ -77,3 +77,11 @@ def along_static(op: Op, x: RaggedTensor, dim: int, *args: Any, **kwargs: Any) -
 @rule("glu cumprod cummax cummin logcumsumexp")
 def along(op: Op, x: RaggedTensor, dim: int = -1, **kwargs: Any) -> Any:
     return along_static(op, x, dim, **kwargs)
+
+
+@rule("cross", torch.linalg.cross)
+def cross(op: Op, a: Any, other: torch.Tensor, dim: int | None = None) -> Any:
+    if dim is None and op is not torch.linalg.cross:
+        raise mixes_items(op, "with no dim takes the first of size 3, which may be the batch dim")
+    a, other = torch.broadcast_tensors(a, other)
+    return along_static(op, a, -1 if dim is None else dim, stored(other))

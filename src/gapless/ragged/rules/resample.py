@@ -99,7 +99,7 @@ def _nearest(mode: str, factor: float | None, axes: int, dtype: torch.dtype) -> 
         for row, (size, wanted) in zip(table, (divmod(pair, base) for pair in pairs.tolist()), strict=True):
             line, ones = torch.arange(size, dtype=dtype).view(*[1] * (axes + 1), size), [1] * (axes - 1)
             target = {"scale_factor": [*ones, factor]} if factor else {"size": [*ones, wanted]}
-            row[:wanted] = F.interpolate(line, mode=mode, **target).flatten().numpy()  # type: ignore[arg-type]
+            row[:wanted] = F.interpolate(line, mode=mode, **target).flatten().numpy()
         return table[which[:, None], at], None
 
     return taps

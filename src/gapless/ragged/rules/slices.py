@@ -130,11 +130,11 @@ def unbind(op: Op, x: RaggedTensor, dim: int = 0) -> tuple[torch.Tensor, ...]:
     return tuple(mark(part, form.spliced(dim, dim + 1, 0)) for part in stored(x).unbind(form.stored_dim(dim)))
 
 
-@rule("split split_with_sizes chunk tensor_split")
+@rule("split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk")
 def split(op: Op, x: RaggedTensor, *args: Any, dim: int = 0, **kwargs: Any) -> tuple[torch.Tensor, ...]:
     how, *rest = *args, *kwargs.values()
     form, dim = x._form, x._form.dim(rest[0] if rest else dim)
-    size, name = x.size(dim), name_of(op)
+    size, name = x.size(dim), name_of(op).removeprefix("unsafe_")
     if form.dims[dim] == STATIC:
         return tuple(mark(part, form) for part in op(stored(x), how, form.stored_dim(dim)))
     if name.startswith("split") and isinstance(how, Sequence):

@@ -1,0 +1,96 @@
+"""Tries a Hugging Face model on a tiny padded batch, stock and packed, to see whether the answers agree."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..kernels.operator import SlowPathWarning
+from .padded_call import MASKS, Arguments, Route, call_packed, replace_tensors
+
+
+class Unsupported(Exception):
+    """Why a model can't be adapted."""
+
+
+class Padding(NamedTuple):
+    """The kinds of padded input that a model may answer differently."""
+
+    left: bool
+    foreign: bool  # the padding holds ids other than the model's own pad token
+
+
+# The widths are unlike any other dim of a model, so that a dim with such a size is the padded one.
+_LENGTHS, _TARGET_LENGTHS = (11, 3, 6), (2, 13, 5)
+
+
+def sample_for(model: Any, padding: Padding) -> Arguments:
+    generator, pad = torch.Generator().manual_seed(0), getattr(model.config, "pad_token_id", None)
+    try:
+        words, device = model.get_input_embeddings().num_embeddings, model.device
+    except (AttributeError, NotImplementedError):
+        raise Unsupported("it has no table of input embeddings to draw a trial batch from") from None
+
+    def side(lengths: tuple[int, ...], left: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        mask, ids = mask.flip(1) if left else mask, torch.randint(words, mask.shape, generator=generator)
+        if pad is not None:
+            ids = ids.masked_fill(ids == pad, (pad + 1) % words).masked_fill((mask == 0) & (not padding.foreign), pad)
+        return ids.to(device), mask.to(device)
+
+    sample = dict(zip(("input_ids", "attention_mask"), side(_LENGTHS, padding.left), strict=True))
+    if model.config.is_encoder_decoder:
+        sample.update(zip(("decoder_input_ids", "decoder_attention_mask"), side(_TARGET_LENGTHS, False), strict=True))
+    return sample
+
+
+def fault(forward: Callable[..., Any], sample: Arguments, route: Route) -> str | None:
+    """What goes wrong when the sample takes this route, if anything."""
+    target = sample["decoder_attention_mask"].bool() if "decoder_attention_mask" in sample else None
+    try:
+        expected = _tensors(forward(**sample))
+        found = _tensors(call_packed(forward, sample, route, target, "labels" in sample))
+    except Exception as error:
+        return f"a trial on a ragged batch raised {type(error).__name__}: {str(error).rstrip('.')}"
+    masks = [sample[name].bool() for name in MASKS if name in sample]
+    if len(found) == len(expected) and all(map(_agree, found, expected, [masks] * len(found))):
+        return None
+    return "its answer on a padded batch depends on the padding"
+
+
+def _tensors(output: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    replace_tensors(output, lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
+    return found
+
+
+def _agree(found: torch.Tensor, expected: torch.Tensor, masks: list[torch.Tensor]) -> bool:
+    """Equal at the real positions, to the rounding of the dtype."""
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return False
+    if not found.is_floating_point() or not found.numel():
+        return torch.equal(found, expected)
+    for mask in masks:
+        for dim in range(1, found.dim()):
+            if (len(found), found.size(dim)) == mask.shape and not found.movedim(dim, 1)[~mask].any():
+                found, expected = found.movedim(dim, 1)[mask], expected.movedim(dim, 1)[mask]
+                break
+    return bool((found - expected).double().norm() <= torch.finfo(found.dtype).eps ** 0.5 * expected.double().norm())
+
+
+@contextmanager
+def quietly(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, leaving no trace in the model's modes or the random generator."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("error", SlowPathWarning)
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
