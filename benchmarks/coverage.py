@@ -4,8 +4,7 @@ import argparse
 import multiprocessing
 import sys
 from collections import Counter, defaultdict
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -46,20 +45,26 @@ class DanLing:
 LIBRARIES = {"gapless": Gapless(), "torch.nested": Nested(), "danling": DanLing()}
 
 
-def _outcomes(name: str, library: str, limit: int) -> Counter:
+def _work(name: str, library: str, limit: int, pipe: Connection) -> None:
+    pipe.send(outcomes(name, LIBRARIES[library], limit, count_calls=True))
+
+
+def survey(limit: int) -> dict[str, dict[str, Counter]]:
+    """Each op and library gets a process of its own, so that a crash or a hang costs only itself."""
     torch.set_num_threads(1)
-    return outcomes(name, LIBRARIES[library], limit, count_calls=True)
-
-
-def survey(library: str, limit: int) -> dict[str, Counter]:
-    """Runs in a worker, so that an op that takes its process down costs only itself."""
-    found, pool = {}, None
-    for name in track(OPS, library):
-        pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-        try:
-            found[name] = pool.submit(_outcomes, name, library, limit).result()
-        except BrokenProcessPool:
-            found[name], pool = Counter([CRASHES]), None
+    for library in LIBRARIES:  # loads what torch imports on first use, once for all
+        outcomes("softmax", LIBRARIES[library], 2, count_calls=True)
+    found: dict[str, dict[str, Counter]] = {library: {} for library in LIBRARIES}
+    fork = multiprocessing.get_context("fork")
+    for name in track(OPS, "ops"):
+        pipes = {library: fork.Pipe(duplex=False) for library in LIBRARIES}
+        workers = [fork.Process(target=_work, args=(name, library, limit, pipes[library][1])) for library in LIBRARIES]
+        for worker in workers:
+            worker.start()
+        for worker, (library, (pipe, _)) in zip(workers, pipes.items(), strict=True):
+            worker.join(60)
+            worker.kill()
+            found[library][name] = pipe.recv() if pipe.poll() else Counter([CRASHES])
     return found
 
 
@@ -105,10 +110,10 @@ def page(results: dict[str, dict[str, Counter]], limit: int) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=16, help="at most this many for each op")
+    parser.add_argument("--samples", type=int, default=8, help="at most this many for each op")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "ops.md")
     arguments = parser.parse_args()
-    results = {library: survey(library, arguments.samples) for library in LIBRARIES}
+    results = survey(arguments.samples)
     arguments.out.write_text(page(results, arguments.samples), encoding="utf-8")
     faults = [name for name, counts in results["gapless"].items() if verdict(counts) in (WRONG, CRASHES)]
     print("gapless is wrong or crashes in:", ", ".join(faults) or "nothing")

@@ -88,6 +88,8 @@ def trials(info, limit):
         return
     if info.variant_test_name == "singular":  # pinv at its cut-off: any two ways of rounding disagree
         return
+    if info.name == "lu_unpack":  # torch itself writes out of bounds when its operands are cut to other sizes
+        return
     samples = list(info.sample_inputs("cpu", dtype))
     for sample, lift in itertools.product(samples[:: -(-len(samples) // limit) or 1], (False, True)):
         leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))

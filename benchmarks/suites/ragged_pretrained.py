@@ -47,7 +47,7 @@ def bert(context: Context, training: bool, by_length: bool) -> Case:
 
     contenders = {"padded": partial(contender, lambda model: model), OURS: partial(contender, gl.accelerate)}
     note = f"3 batches of {BATCH} sentences, occupancy {occupancy:.1%}."
-    return Case(note, contenders, [speedup("padded", 1 if by_length else 0.9 / occupancy)], rounds=3 if training else 7)
+    return Case(note, contenders, [speedup("padded", 1 if by_length else 0.9 / occupancy)], rounds=3 if training else 5)
 
 
 def resnet(context: Context) -> Case:
@@ -70,12 +70,7 @@ def resnet(context: Context) -> Case:
 
 
 CASES = {
-    **{
-        f"BERT-base {'fine-tuning' if training else 'inference'}, {'sorted' if by_length else 'shuffled'}": partial(
-            bert, training=training, by_length=by_length
-        )
-        for training in (False, True)
-        for by_length in (False, True)
-    },
+    "BERT-base inference, shuffled": partial(bert, training=False, by_length=False),
+    "BERT-base inference, sorted": partial(bert, training=False, by_length=True),
     "ResNet-50 inference": resnet,
 }

@@ -111,8 +111,11 @@ def test_operators_are_registered_correctly_with_torch_library():
     ops, offsets, seed = torch.ops.gapless, offsets_of([2, 3]), torch.tensor(5)
     x, heads, bias = (torch.randn(shape, requires_grad=True) for shape in ((5, 3), (5, 2, 4), (1, 2, 3, 3)))
     arguments, total = matmul_case((True, False, True), (False, False), torch.float32)
+    geometry = (torch.tensor([[2], [3]]), torch.tensor([[1], [2]]), [2], [1], [0], [1], 5, 3)
     calls = [
         (ops.attention, (heads, heads * 2, heads * 3, offsets, offsets, bias, seed, 0.5, 9, 9, 0.2)),
+        (ops.window_convolve, (x, *geometry, torch.randn(1, 4, 2, 3, requires_grad=True))),
+        (ops.window_unfold, (x, *geometry, 0.0, 1, 3)),
         (ops.dropout, (x, seed, 0.5)),
         (ops.segment_reduce, (x, offsets, "max")),
         (ops.segment_reduce, (x, offsets, "mean")),

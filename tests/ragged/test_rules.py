@@ -23,7 +23,7 @@ torch.add(input=x, other=y, alpha=2)
 F.gelu(x) + F.silu(x) + F.relu(x * 1, inplace=True) + F.leaky_relu(x, 0.2)
 F.prelu(x.mT, W[0])
 x.frexp()[1]
-x.float().double(), x.to(y), torch.zeros_like(x), torch.full_like(x, 2), x.new_ones(x.shape)
+x.float().double(), x.to(y), torch.zeros_like(x), torch.full_like(x, 2), x.new_ones(x.shape), torch.ones(x.shape).sum(1)
 x * v[:, None]
 x * v[:, None, :1]
 x + W[0]
@@ -95,6 +95,8 @@ x.min(-1)
 x.var(1), x.std(1, correction=0), x.var((1, 2), keepdim=True)
 torch.std_mean(x, 1)
 x.topk(2, 1)
+x.unfold(1, 3, 2), x.unfold(2, 2, 1), torch.fft.rfft(x).abs(), F.pairwise_distance(x, y)
+F.bilinear(x, y, W[:, :, None] * W[0]), torch.linalg.inv(x[..., :4].unflatten(2, (2, 2)))
 x.split([1, T - 1], 1)
 x.tensor_split(2, 1)
 F.pad(x.mT, (2, 1), "reflect"), F.pad(x.mT, (2, 1), "replicate"), F.pad(x.mT, (2, 1), "circular")

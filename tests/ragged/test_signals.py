@@ -71,6 +71,32 @@ def test_a_window_as_large_as_the_item_pools_all_of_it():
     assert_matches_items(lambda x: F.avg_pool2d(x, x.shape[2:]), randn(IMAGES))
 
 
+def test_pixels_shuffle_within_each_image():
+    assert_matches_items(
+        lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)), randn([(4, 2, 6), (4, 4, 2)]), ragged_dims=(1, 2)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("channels", "outputs", "size"), [(3, 70, 11), (100, 290, 3), (600, 33, 1)])
+def test_wide_convolutions_in_several_blocks(dtype, channels, outputs, size):
+    weight = torch.randint(-1, 2, (outputs, channels, size, size)).to(dtype)  # small integers: every sum is exact
+    images = [torch.randint(-1, 2, (channels, *shape)).to(dtype) for shape in ((19, 12), (0, 5), (7, 23))]
+    ours = F.conv2d(gl.pack(images), weight, padding=size // 2)
+    assert not ours[1].numel()
+    for item in (0, 2):
+        assert torch.equal(ours[item], F.conv2d(images[item].double(), weight.double(), padding=size // 2).to(dtype))
+
+
+@torch.no_grad()
+def test_large_batches_in_inference_match_each_item_alone():
+    norm = nn.BatchNorm2d(64).eval()
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.uniform_(0.5, 2)
+    images = randn([(64, 100, 120), (64, 90, 70)], dtype=torch.float32)
+    assert_close(list(F.relu(norm(gl.pack(images)))), [F.relu(norm(image[None]))[0] for image in images])
+
+
 def test_batch_norm_trains_on_real_elements_only():
     x, ours, theirs = gl.pack(randn(IMAGES), (1, 2)), nn.BatchNorm2d(6).double(), nn.BatchNorm1d(6).double()
     assert_close(ours(x).values(), theirs(x.values()))
@@ -99,8 +125,9 @@ def test_unfold_matches_its_reference_for_any_geometry(data, axes, channels):
         return data.draw(st.lists(st.integers(low, high), min_size=axes, max_size=axes))
 
     cells, windows = (torch.tensor([draw(0, 13) for _ in range(3)]) for _ in range(2))
-    geometry = window.Geometry(cells, windows, draw(1, 3), draw(1, 3), draw(-1, 3), draw(1, 2))
-    x = torch.randn(int(cells.prod(1).sum()), channels, requires_grad=True)
+    totals = [int(sizes.prod(1).sum()) for sizes in (cells, windows)]
+    geometry = window.Geometry(cells, windows, draw(1, 3), draw(1, 3), draw(-1, 3), draw(1, 2), *totals)
+    x = torch.randn(totals[0], channels, requires_grad=True)
     ours = window.unfold(x, geometry, 7.0)
     theirs, seed = reference.unfold(x, geometry, 7.0, 0, len(ours)), torch.randn_like(ours)
     assert_close((ours, torch.autograd.grad(ours, x, seed)), (theirs, torch.autograd.grad(theirs, x, seed)))

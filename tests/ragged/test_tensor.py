@@ -143,6 +143,7 @@ def test_a_ragged_size_is_the_longest_length_in_factories():
         torch.nn.Transformer.generate_square_subsequent_mask(T),
     ]
     assert all(type(dense) is torch.Tensor and dense.shape == (5, 5) for dense in made)
+    assert torch.equal(torch.ones(x.shape, dtype=x.dtype), torch.ones_like(x))
     assert torch.ones(B).mul(T).tolist() == torch.mul(torch.ones(B), T).tolist() == [2, 5, 3]
     assert torch.equal(x.values().view(B, T, C), x)
 

@@ -41,7 +41,7 @@ def _callee(code: CodeType, offset: int, names: frozenset[str]) -> str | None:
     if _TAKE_SIZES.isdisjoint((*code.co_names, *code.co_varnames, *code.co_freevars)):
         return None
     *earlier, call = (step for step in dis.get_instructions(code) if step.offset <= offset)
-    if "CALL" not in call.opname:
+    if "CALL" not in call.opname or _has_one_positional(code, earlier, call):
         return None
 
     def start(step: dis.Instruction) -> object:
@@ -49,3 +49,12 @@ def _callee(code: CodeType, offset: int, names: frozenset[str]) -> str | None:
 
     loaded = (step.argval for step in reversed(earlier) if "LOAD" in step.opname and start(step) == start(call))
     return next((name for name in loaded if isinstance(name, str) and name in names), None)
+
+
+def _has_one_positional(code: CodeType, earlier: list[dis.Instruction], call: dis.Instruction) -> bool:
+    """Such a call parses with the hook in place, which `torch.ones(x.shape)` needs."""
+    if call.opname == "CALL_FUNCTION_EX":
+        return False
+    before = next(step for step in reversed(earlier) if step.opname not in ("PRECALL", "EXTENDED_ARG"))
+    has_names = before.opname == "KW_NAMES" or call.opname == "CALL_KW"
+    return call.arg == 1 + (len(code.co_consts[before.arg or 0]) if has_names else 0)

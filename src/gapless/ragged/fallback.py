@@ -17,6 +17,7 @@ from .sizes import BatchSize, Length
 from .tensor import RaggedTensor, items_of
 from .trees import leaves, mapped
 
+_UNCHECKED = ("lu_unpack", "segment_reduce")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -34,7 +35,7 @@ def item_by_item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         require_same_batch(name, count, other._form.layout.batch)
     if (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
         raise mixes_items(op, "has no rule for ragged batches, and works in place. Use the form that returns a result")
-    if (name.startswith(("_", "native_")) and not name.endswith("__")) or name == "lu_unpack":
+    if (name.startswith(("_", "native_")) and not name.endswith("__")) or name in _UNCHECKED:
         # These trust their operands' shapes, so a trial with the wrong guess could write out of bounds.
         raise mixes_items(op, "has no rule for ragged batches, and is too low-level to try on each item")
     _refuse_batch_dim(op, first, call)

@@ -1,13 +1,29 @@
-"""Gathers windows, and sums them back. Both walk their own result's rows, so no two threads write one."""
+"""Gathers windows, sums them back, and convolves. Each walks its own result's rows, so no two threads write one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from ...jit import Builder, Index, Value, kernel
-from ..offsets import Integers, host_tensor, running_sum, spans
+from ...jit import (
+    Builder,
+    Index,
+    Pointer,
+    Target,
+    Value,
+    compute_dtype,
+    current_target,
+    kernel,
+    maximum,
+    minimum,
+    round_up,
+    where,
+)
+from ...jit.tiles import Matrix, multiply, new_tile, register_tile
+from ..memory import new_result
+from ..offsets import Integers, host_tensor, running_sum
 from .plan import Geometry
 
 _ROWS_PER_TASK = 128
@@ -15,76 +31,157 @@ _FEW = 4  # so few channels, as in an image's colours, are copied one by one: ma
 _SETTINGS = ("size", "stride", "padding", "dilation")
 
 
+class Walker:
+    """Declares a geometry's arguments, and finds the rows that a result's row reads.
+
+    The result's rows are windows, or with `adjoint`, cells.
+    """
+
+    def __init__(self, k: Builder, dtype: torch.dtype, axes: int, few: int | None, adjoint: bool) -> None:
+        self._k, self._axes, self._adjoint = k, axes, adjoint
+        self._items, self._table = k.pointer("items", torch.int64), k.pointer("table", torch.int64)
+        self._settings = [[k.integer(f"{name}{axis}") for name in _SETTINGS] for axis in range(axes)]
+        self._first = k.integer("first")
+        self.rows, self.taps = k.integer("rows"), k.integer("taps")
+        self.channels: Index = few or k.integer("channels")
+        self.lanes = 1 if few else k.lanes(dtype)
+
+    @staticmethod
+    def arguments(
+        geometry: Geometry, rows: range, channels: int, adjoint: bool
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The constants, and the arguments, for some consecutive rows of the result."""
+        own, other = (x.numpy() for x in (geometry[:2] if adjoint else geometry[1::-1]))
+        starts = running_sum(own.prod(axis=1))
+        inside: Integers = np.clip(starts, rows.start, rows.stop)
+        items = np.repeat(np.arange(len(own)), inside[1:] - inside[:-1])
+        table = np.column_stack((starts[:-1], running_sum(other.prod(axis=1))[:-1], own, other))
+        found = {f"{name}{axis}": n for name in _SETTINGS for axis, n in enumerate(getattr(geometry, name))}
+        found |= {"first": rows.start, "rows": len(rows), "taps": geometry.taps, "channels": channels}
+        found |= {"items": host_tensor(items), "table": host_tensor(table)}
+        return (own.shape[1], channels if 0 < channels <= _FEW else None), found
+
+    def each_tap(self, row: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """Each tap's number, the row that it reads, and whether that exists."""
+        k, axes, fields = self._k, self._axes, 2 + 2 * self._axes
+        own_start, start, *sizes = (self._table[self._items[row] * fields + field] for field in range(fields))
+        at = [self._first + row - own_start]
+        for size in reversed(sizes[1:axes]):
+            at[:1] = at[0] // size, at[0] % size
+
+        def along(axis: int, tap: Any, read: Any, inside: Value) -> Iterator[tuple[Value, Value, Value]]:
+            if axis == axes:
+                yield tap, start + read, inside
+                return
+            (size, stride, padding, dilation), limit = self._settings[axis], sizes[axes + axis]
+            with k.loop(0, size) as t:
+                place = at[axis] * stride - padding + t * dilation
+                if self._adjoint:
+                    reach = at[axis] + padding - t * dilation
+                    place, inside = reach // stride, inside & (reach % stride).equals(0)
+                yield from along(
+                    axis + 1, tap * size + t, read * limit + place, inside & (place >= 0) & (place < limit)
+                )
+
+        return along(0, 0, 0, k.value(1, torch.bool))
+
+    def cover(self, out: Pointer, size: Index, value: Callable[[Index, Index | None], Value]) -> None:
+        for j, count in self._k.strips(size, self.lanes):
+            out.store(j, value(j, count).broadcast(self.lanes), count)
+
+    def copy(self, out: Pointer, source: Pointer, size: Index, inside: Value, fill: Value) -> None:
+        with self._k.when(inside):
+            self.cover(out, size, lambda j, count: source.load(j, count, self.lanes))
+        with self._k.when(~inside):
+            self.cover(out, size, lambda j, count: fill)
+
+
 @kernel
-def window_gather(k: Builder, dtype: torch.dtype, axes: int, few: int | None, adjoint: bool) -> None:
-    """A task is some consecutive rows of one item: windows, or with `adjoint`, cells."""
-    source, out, table = k.pointer("source", dtype), k.pointer("out", dtype), k.pointer("table", torch.int64)
-    channels: Index = few or k.integer("channels")
-    taps, fill = k.integer("taps"), k.real("fill", dtype)
-    settings = [[k.integer(f"{name}{axis}") for name in _SETTINGS] for axis in range(axes)]
-    lanes = 1 if few else k.lanes(dtype)
+def window_unfold(k: Builder, dtype: torch.dtype, axes: int, few: int | None) -> None:
+    source, out, fill = k.pointer("source", dtype), k.pointer("out", dtype), k.real("fill", dtype)
+    w = Walker(k, dtype, axes, few, adjoint=False)
+    with k.tasks() as task, k.loop(task * _ROWS_PER_TASK, minimum((task + 1) * _ROWS_PER_TASK, w.rows)) as row:
+        for tap, read, inside in w.each_tap(row):
+            w.copy(out + (row * w.taps + tap) * w.channels, source + read * w.channels, w.channels, inside, fill)
 
-    def each_tap(at: list[Value], limits: list[Value], axis: int, tap: Any, row: Any, inside: Any) -> Iterator[Any]:
-        """Each tap's number, the row that it reads within the item, and whether that exists."""
-        if axis == axes:
-            yield tap, row, inside
-            return
-        size, stride, padding, dilation = settings[axis]
-        with k.loop(0, size) as t:
-            place = at[axis] * stride - padding + t * dilation
-            if adjoint:
-                reach = at[axis] + padding - t * dilation
-                place, inside = reach // stride, inside & (reach % stride).equals(0)
-            inside = inside & (place >= 0) & (place < limits[axis])
-            yield from each_tap(at, limits, axis + 1, tap * size + t, row * limits[axis] + place, inside)
 
-    def cover(start: Any, value: Any) -> None:
-        for j, count in k.strips(channels, lanes):
-            out.store(start + j, value(j, count), count)
+@kernel
+def window_fold(k: Builder, dtype: torch.dtype, axes: int, few: int | None) -> None:
+    source, out = k.pointer("source", dtype), k.pointer("out", dtype)
+    w = Walker(k, dtype, axes, few, adjoint=True)
+    with k.tasks() as task, k.loop(task * _ROWS_PER_TASK, minimum((task + 1) * _ROWS_PER_TASK, w.rows)) as row:
+        cell = out + row * w.channels
+        w.cover(cell, w.channels, lambda j, count: k.value(0, dtype))
+        for tap, read, inside in w.each_tap(row):
+            part = source + (read * w.taps + tap) * w.channels
+            with k.when(inside):
+                w.cover(cell, w.channels, lambda j, n, part=part: cell.load(j, n, w.lanes) + part.load(j, n, w.lanes))  # type: ignore[misc]
 
+
+def _blocks(target: Target, dtype: torch.dtype) -> tuple[int, int, int]:
+    """Windows, depth and outputs: a panel of weights fills half of L1, and the gathered block a third of L2."""
+    (height, vectors), size = register_tile(target), compute_dtype(dtype).itemsize
+    panel = vectors * target.vector_bytes // size
+    depth = round_up(target.l1_bytes // (2 * panel * size), 64)
+    return round_up(target.l2_bytes // (3 * depth * size), height), depth, panel
+
+
+@kernel
+def window_convolve(k: Builder, dtype: torch.dtype, axes: int, few: int | None, taps: int) -> None:
+    """Gathers a block of windows into L2 and multiplies it there, so the windows never reach main memory."""
+    wide, (block, depth, panel) = compute_dtype(dtype), _blocks(k.target, dtype)
+    source, weights, out = k.pointer("source", dtype), k.pointer("weights", wide), k.pointer("out", wide)
+    panels, parts = k.integer("panels"), k.integer("parts")
+    w = Walker(k, dtype, axes, few, adjoint=False)
+    # The extra cache line keeps the rows that one register tile reads in different sets of L1.
+    gathered, reads = new_tile(k, dtype, block, depth + 16), k.scratch(torch.int64, block * taps)
+    total = w.taps * w.channels
     with k.tasks() as task:
-        first, last, shift, start, *sizes = (table[task * (4 + 2 * axes) + field] for field in range(4 + 2 * axes))
-        with k.loop(first, last) as own:
-            at: list[Value] = []
-            rest = own
-            for size in reversed(sizes[1:axes]):
-                at, rest = [rest % size, *at], rest // size
-            if adjoint:
-                cover((own + shift) * channels, lambda j, count: k.value(0, fill.dtype, lanes))
-            for tap, row, inside in each_tap([rest, *at], sizes[axes:], 0, 0, 0, k.value(1, torch.bool)):
-                to = ((own + shift) if adjoint else (own + shift) * taps + tap) * channels
-                read = source + ((start + row) * taps + tap if adjoint else start + row) * channels
-
-                def gathered(j: Index, count: Index | None, read: Any = read, to: Any = to) -> Value:
-                    found = read.load(j, count, lanes)
-                    return found + out.load(to + j, count, lanes) if adjoint else found
-
-                with k.when(inside):
-                    cover(to, gathered)
-                if not adjoint:
-                    with k.when(~inside):
-                        cover(to, lambda j, count: fill.broadcast(lanes))
+        first, part = task // parts * block, task % parts
+        rows = minimum(w.rows - first, block)
+        with k.loop(0, rows) as i:
+            for tap, read, inside in w.each_tap(first + i):
+                reads[i * taps + tap] = where(inside, read, -1)
+        with k.blocks(0, total, depth) as (start, span):
+            with k.loop(0, rows) as i, k.loop(start // w.channels, (start + span - 1) // w.channels + 1) as tap:
+                low, read = maximum(start, tap * w.channels), reads[i * taps + tap]
+                size, channel = minimum(start + span, (tap + 1) * w.channels) - low, low - tap * w.channels
+                target, origin = gathered.at(i, low - start).data, source + (read * w.channels + channel)
+                w.copy(target, origin, size, read >= 0, k.value(0, wide))
+            with k.loop(part * panels // parts, (part + 1) * panels // parts) as n:
+                c = Matrix(out, panels * panel).at(first, n * panel)
+                b = Matrix(weights, panel).at(n * total + start)
+                for add in k.cases(minimum(start, 1), range(2)):
+                    multiply(k, c, gathered, b, rows, span, panel, bool(add))
 
 
-def run(source: torch.Tensor, out: torch.Tensor, geometry: Geometry, first: int, fill: float, adjoint: bool) -> None:
+def gather(source: torch.Tensor, out: torch.Tensor, geometry: Geometry, first: int, fill: float, adjoint: bool) -> None:
     """Fills `out` with the result's rows from `first` on."""
-    own, other = (x.numpy() for x in (geometry[:2] if adjoint else geometry[1::-1]))
-    starts: Integers = running_sum(own.prod(axis=1))
-    low, high = (np.clip(bound - starts[:-1], 0, np.diff(starts)) for bound in (first, first + len(out)))
-    item, part = spans(-((low - high) // _ROWS_PER_TASK))
-    begin = low[item] + part * _ROWS_PER_TASK
-    columns = (begin, np.minimum(begin + _ROWS_PER_TASK, high[item]), starts[item] - first)
-    table = np.column_stack((*columns, running_sum(other.prod(axis=1))[item], own[item], other[item]))
-    channels = out.size(-1)
-    settings = {f"{name}{axis}": n for name in _SETTINGS for axis, n in enumerate(getattr(geometry, name))}
-    window_gather(out.dtype, own.shape[1], channels if 0 < channels <= _FEW else None, adjoint).launch(
-        len(table),
-        max(source.numel(), out.numel()),
-        source=source.contiguous(),
+    constants, arguments = Walker.arguments(geometry, range(first, first + len(out)), out.size(-1), adjoint)
+    tasks, work = -(-len(out) // _ROWS_PER_TASK), max(source.numel(), out.numel())
+    code = (window_fold if adjoint else window_unfold)(out.dtype, *constants)
+    code.launch(tasks, work, source=source.contiguous(), out=out, fill=fill, **arguments)
+
+
+def convolve(values: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """`weight` is `(outputs, taps, channels)`."""
+    (outputs, taps, channels), windows = weight.shape, geometry.total_windows
+    wide, (block, _, panel) = compute_dtype(values.dtype), _blocks(current_target(), values.dtype)
+    weights = F.pad(weight, (0, 0, 0, 0, 0, -outputs % panel)) if outputs % panel else weight
+    weights = weights.unflatten(0, (-1, panel)).permute(0, 2, 3, 1).to(wide).contiguous()
+    out = new_result((windows, len(weights) * panel), wide)
+    # With few windows, as deep in a network, threads also share out the outputs.
+    blocks = -(-windows // block)
+    parts = max(min(4 * torch.get_num_threads() // max(blocks, 1), len(weights) // 8), 1)
+    constants, arguments = Walker.arguments(geometry, range(windows), channels, adjoint=False)
+    window_convolve(values.dtype, *constants, taps).launch(
+        blocks * parts,
+        windows * weight.numel(),
+        source=values.contiguous(),
+        weights=weights,
         out=out,
-        table=host_tensor(table),
-        channels=channels,
-        taps=geometry.taps,
-        fill=fill,
-        **settings,
+        panels=len(weights),
+        parts=parts,
+        **arguments,
     )
+    return out[:, :outputs].to(values.dtype).contiguous()

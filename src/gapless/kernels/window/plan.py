@@ -15,6 +15,8 @@ class Geometry(NamedTuple):
     stride: list[int]
     padding: list[int]
     dilation: list[int]
+    total_cells: int
+    total_windows: int
 
     @property
     def taps(self) -> int:

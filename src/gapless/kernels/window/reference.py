@@ -10,15 +10,15 @@ def unfold(values: torch.Tensor, geometry: Geometry, fill: float, first: int, la
     return filled[_sources(geometry)[first:last].to(values.device)]
 
 
-def fold(taps: torch.Tensor, geometry: Geometry, total: int) -> torch.Tensor:
-    sums = taps.new_zeros(total + 1, taps.size(2))
-    return sums.index_add(0, _sources(geometry).flatten().to(taps.device), taps.flatten(0, 1))[:total]
+def fold(taps: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    sums = taps.new_zeros(geometry.total_cells + 1, taps.size(2))
+    return sums.index_add(0, _sources(geometry).flatten().to(taps.device), taps.flatten(0, 1))[:-1]
 
 
 def _sources(geometry: Geometry) -> torch.Tensor:
     """`(windows, taps)`: the row that each tap reads, or one past the last row if it falls outside its item."""
-    size, stride, padding, dilation = map(torch.tensor, geometry[2:])
-    start, total, found = 0, int(geometry.cells.prod(1).sum()), [torch.zeros(0, geometry.taps, dtype=torch.int64)]
+    size, stride, padding, dilation = map(torch.tensor, geometry[2:6])
+    start, total, found = 0, geometry.total_cells, [torch.zeros(0, geometry.taps, dtype=torch.int64)]
     for cells, windows in zip(geometry.cells, geometry.windows, strict=True):
         at = torch.ones(windows.tolist()).nonzero()[:, None] * stride - padding
         at = at + torch.ones(size.tolist()).nonzero() * dilation

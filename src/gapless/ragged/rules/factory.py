@@ -8,7 +8,7 @@ import torch
 from ..dispatch import Op, rule
 from ..form import BATCH, STATIC, Form
 from ..layout import Layout
-from ..sizes import BatchSize, Length, as_int, sizes_from
+from ..sizes import SIZE_RULES, BatchSize, Length, as_int, sizes_from
 from ..tensor import RaggedTensor, mark, stored
 from ..trees import mapped
 
@@ -20,19 +20,33 @@ def new(op: Op, x: RaggedTensor, *size: Any, **kwargs: Any) -> torch.Tensor:
 
 @rule("new_full")
 def new_full(op: Op, x: RaggedTensor, size: Sequence[int], *args: Any, **kwargs: Any) -> torch.Tensor:
+    form = _form_of(size)
+    made = from_data(op, x, size if form is None else _packed_size(size, form), *args, **kwargs)
+    return made if form is None else mark(made, form)
+
+
+def _form_of(size: Sequence[int]) -> Form | None:
     ragged = {dim: n.each for dim, n in enumerate(size) if isinstance(n, Length)}
     batch = [dim for dim, n in enumerate(size) if isinstance(n, BatchSize)]
-    if (
-        not ragged
-        or len(batch) != 1
-        or any(len(each) != size[batch[0]] or (each < 0).any() for each in ragged.values())
-    ):
-        return from_data(op, x, size, *args, **kwargs)
-    dims = tuple(
-        BATCH if dim in batch else list(ragged).index(dim) if dim in ragged else STATIC for dim in range(len(size))
-    )
-    layout, static = (Layout.of(*ragged.values()), [n for n, kind in zip(size, dims, strict=True) if kind == STATIC])
-    return mark(from_data(op, x, (layout.total, *static), *args, **kwargs), Form(layout, dims))
+    if not ragged or len(batch) != 1 or any(len(n) != size[batch[0]] or (n < 0).any() for n in ragged.values()):
+        return None
+    dims = (BATCH if d in batch else list(ragged).index(d) if d in ragged else STATIC for d in range(len(size)))
+    return Form(Layout.of(*ragged.values()), tuple(dims))
+
+
+def _packed_size(size: Sequence[int], form: Form) -> tuple[int, ...]:
+    return form.layout.total, *(n for n, kind in zip(size, form.dims, strict=True) if kind == STATIC)
+
+
+def _shaped_like(op: Op, size: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`torch.ones(x.shape)` is ragged like `x`. With sizes listed one by one it is dense, at the longest length."""
+    form = _form_of(size) if isinstance(size, torch.Size) and "out" not in kwargs else None
+    return NotImplemented if form is None else mark(op(_packed_size(size, form), *args, **kwargs), form)
+
+
+SIZE_RULES.update(
+    dict.fromkeys((torch.zeros, torch.ones, torch.empty, torch.full, torch.rand, torch.randn), _shaped_like)
+)
 
 
 @rule("new_tensor new")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...kernels import tokenwise
 from ..dispatch import Op, mixes_items, rule
 from ..form import STATIC
 from ..rearrange import with_static
@@ -31,10 +32,24 @@ def _standardised(x: torch.Tensor, dims: list[int], eps: float) -> tuple[torch.T
 
 
 @rule(F.batch_norm)
-def batch_norm(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> RaggedTensor:
+def batch_norm(
+    op: Op,
+    x: RaggedTensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> RaggedTensor:
     x = _channels_first(op, x)
-    at = x._form.stored_dim(1)
-    return mark(op(stored(x).movedim(at, 1), *args, **kwargs).movedim(1, at), x._form)
+    values, at, parameters = stored(x), x._form.stored_dim(1), (running_mean, running_var, weight, bias)
+    usual = all(p is not None and p.shape == values.shape[1:] and p.dtype == values.dtype for p in parameters)
+    if not training and usual and values.itemsize >= 4 and tokenwise.is_large_inference(values, *parameters):
+        scale = weight * (running_var + eps).rsqrt()
+        return mark(tokenwise.scale_and_shift(values, scale, bias - running_mean * scale), x._form)
+    return mark(op(values.movedim(at, 1), *parameters, training, momentum, eps).movedim(1, at), x._form)
 
 
 @rule(F.group_norm)

@@ -56,11 +56,22 @@ def view_as_complex(op: Op, x: RaggedTensor) -> Any:
     return on_tail(op, x, 1)
 
 
-@rule("det logdet slogdet inverse matrix_exp matrix_power pinverse")
-def on_matrices(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(leaf, torch.Tensor) for leaf in leaves((args, kwargs))):
+_LINALG = "cholesky det eig eigh eigvals eigvalsh inv matrix_exp matrix_power pinv qr slogdet svd svdvals"
+
+
+@rule(
+    "det logdet slogdet inverse matrix_exp matrix_power pinverse", *(getattr(torch.linalg, n) for n in _LINALG.split())
+)
+def on_matrices(op: Op, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if x is None or any(isinstance(leaf, torch.Tensor) for leaf in leaves((args, kwargs))):
         return NotImplemented
     return on_tail(op, x, 2, *args, **kwargs)
+
+
+@rule(F.bilinear)
+def bilinear(op: Op, a: torch.Tensor, b: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+    result = torch.einsum("...i,oij,...j->...o", a, weight, b)
+    return result if bias is None else result + bias
 
 
 def along_static(op: Op, x: RaggedTensor, dim: int, *args: Any, **kwargs: Any) -> Any:
@@ -85,3 +96,8 @@ def cross(op: Op, a: Any, other: torch.Tensor, dim: int | None = None) -> Any:
         raise mixes_items(op, "with no dim takes the first of size 3, which may be the batch dim")
     a, other = torch.broadcast_tensors(a, other)
     return along_static(op, a, -1 if dim is None else dim, stored(other))
+
+
+@rule(*(getattr(torch.fft, name) for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")))
+def fourier(op: Op, x: RaggedTensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
+    return along_static(op, x, dim, n=n, norm=norm)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...kernels import tokenwise
 from ...kernels.dropout import dropout
 from ...torch_private import as_plain_tensors
 from ..align import align, expanded
@@ -63,6 +64,17 @@ def in_place(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor
     with as_plain_tensors():
         op(x, *aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True)))
     return x
+
+
+@rule(F.relu)
+def relu(op: Op, x: RaggedTensor, inplace: bool = False) -> torch.Tensor:
+    with as_plain_tensors():
+        if inplace:
+            return x.relu_()
+        return mark(tokenwise.relu(x) if tokenwise.is_large_inference(x) else x.relu(), x._form)
+
+
+ELEMENTWISE.remove(F.relu)
 
 
 @rule("where")

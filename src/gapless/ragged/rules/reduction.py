@@ -228,3 +228,10 @@ def normalize(op: Op, x: RaggedTensor, p: float = 2.0, dim: Any = 1, eps: float 
 def cosine_similarity(op: Op, x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, eps: float = 1e-8) -> torch.Tensor:
     x1, x2 = torch.broadcast_tensors(x1, x2)
     return (F.normalize(x1, dim=dim, eps=eps) * F.normalize(x2, dim=dim, eps=eps)).sum(dim)
+
+
+@rule("pairwise_distance")
+def pairwise_distance(
+    op: Op, x1: torch.Tensor, x2: torch.Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False
+) -> Any:
+    return torch.linalg.vector_norm(x1 - x2 + eps, p, -1, keepdim) if x1.is_floating_point() else NotImplemented

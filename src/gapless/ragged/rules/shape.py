@@ -175,3 +175,16 @@ def triangle(op: Op, x: RaggedTensor, diagonal: int = 0) -> torch.Tensor:
     ahead = positions(x, -1) - positions(x, -2)
     outside = ahead > diagonal if name_of(op).startswith("tril") else ahead < diagonal
     return x.masked_fill_(outside, 0) if name_of(op).endswith("_") else x.masked_fill(outside, 0)
+
+
+@rule("pixel_shuffle pixel_unshuffle")
+def shuffle_pixels(op: Op, x: RaggedTensor, *args: int, **kwargs: int) -> Any:
+    (factor,), (*lead, channels, height, width), n = (*args, *kwargs.values()), x.shape, x.dim() - 3
+    if BATCH in x._form.dims[-3:] or isinstance(channels, Length):
+        return NotImplemented
+    if name_of(op) == "pixel_shuffle":
+        channels, tiles = channels // factor**2, x.reshape((*lead, -1, factor, factor, height, width))
+        return tiles.movedim((n + 1, n + 2), (n + 2, n + 4)).reshape((*lead, channels, height * factor, width * factor))
+    height, width = height // factor, width // factor
+    tiles = x.reshape((*lead, channels, height, factor, width, factor))
+    return tiles.movedim((n + 2, n + 4), (n + 1, n + 2)).reshape((*lead, channels * factor**2, height, width))

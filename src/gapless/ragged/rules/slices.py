@@ -132,8 +132,9 @@ def unbind(op: Op, x: RaggedTensor, dim: int = 0) -> tuple[torch.Tensor, ...]:
 
 @rule("split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk")
 def split(op: Op, x: RaggedTensor, *args: Any, dim: int = 0, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-    how, *rest = *args, *kwargs.values()
+    given, *rest = *args, *kwargs.values()
     form, dim = x._form, x._form.dim(rest[0] if rest else dim)
+    how: Any = given.tolist() if isinstance(given, torch.Tensor) else given
     size, name = x.size(dim), name_of(op).removeprefix("unsafe_")
     if form.dims[dim] == STATIC:
         return tuple(mark(part, form) for part in op(stored(x), how, form.stored_dim(dim)))
@@ -143,7 +144,7 @@ def split(op: Op, x: RaggedTensor, *args: Any, dim: int = 0, **kwargs: Any) -> t
         return tuple(x.narrow(dim, end - count, count) for end, count in zip(accumulate(how), how, strict=True))
     count = len(op(torch.empty(int(size), device="meta"), int(how) if isinstance(how, int) else how))
     if name == "tensor_split" and not isinstance(how, int):
-        edges = [0, *(how.tolist() if isinstance(how, torch.Tensor) else how), None]
+        edges = [0, *how, None]
     elif name == "tensor_split":
         longer = size % how
         edges = [n * (size // how) + _at_most(longer, n) for n in range(count + 1)]
@@ -158,3 +159,17 @@ def _at_most(size: int, limit: int) -> int:
     if isinstance(size, Length):
         return Length(min(int(size), limit), np.minimum(size.each, limit), size.origin)
     return min(size, limit)
+
+
+@rule(torch.Tensor.unfold)
+def frames(op: Op, x: RaggedTensor, dimension: int, size: int, step: int) -> torch.Tensor:
+    """Overlapping slices, as in cutting a sound into frames. Along a ragged dim they are a copy."""
+    form, dim, rank = x._form, x._form.dim(dimension), x.dim()
+    if form.dims[dim] == STATIC:
+        return mark(stored(x).unfold(form.stored_dim(dim), size, step), form.spliced(rank, rank, 1))
+    if form.dims[dim] == BATCH or isinstance(size, Length) or size < 1 or step < 1:
+        raise mixes_items(op, "needs a dim other than the batch's, and one positive size and step for all items")
+    x.narrow(dim, size, 0)  # names any item that is too short for one frame
+    lengths = ((form.layout.lengths(form.dims[dim]) - size) // step + 1) * size
+    spread = remap(x, dim, lengths, lambda _, at: at // size * step + at % size)
+    return spread.unflatten(dim, (spread.size(dim) // size, size)).movedim(dim + 1, -1)

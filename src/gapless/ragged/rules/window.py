@@ -47,7 +47,8 @@ def _settings(axes: int, *given: Any) -> list[Integers]:
 
 def _geometry(cells: Layout, windows: Layout, settings: list[Integers]) -> window.Geometry:
     size, stride, padding, dilation = (setting.tolist() for setting in settings)
-    return window.Geometry(host_tensor(cells.sizes), host_tensor(windows.sizes), size, stride, padding, dilation)
+    sizes = host_tensor(cells.sizes), host_tensor(windows.sizes)
+    return window.Geometry(*sizes, size, stride, padding, dilation, cells.total, windows.total)
 
 
 def _operands(op: Op, x: Any, weight: torch.Tensor, bias: Any, groups: int, channels: int) -> Any:
@@ -82,11 +83,8 @@ def convolution(
         raise ValueError(f"padding must be numbers, 'valid', or 'same' with a stride of 1, not {padding!r}.")
     cells = x._form.layout
     windows = _result_layout(op, x, (cells.sizes + before + after - reach - 1) // step + 1)
-    if groups == 1 and not (reach.any() or before.any()) and (step == 1).all():
-        result = window.pointwise(values, grouped[0, :, 0])
-    else:
-        result = window.convolve(values, grouped, _geometry(cells, windows, [size, step, before, spacing]))
-    return mark(result if bias is None else result.add_(bias), Form(windows, x._form.dims))
+    result = window.convolve(values, grouped, _geometry(cells, windows, [size, step, before, spacing]))
+    return mark(result if bias is None else result + bias, Form(windows, x._form.dims))
 
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
