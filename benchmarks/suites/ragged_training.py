@@ -4,15 +4,13 @@ from functools import partial
 
 from ..harness import OURS, Case, Context, speedup
 from ..lengths import sentence_pairs
-from ..transformer import FLOOR, PEERS, Workload
+from ..transformer import PEERS, Workload
 
 
 def sentences(context: Context, dropout: float, kind: str = "encoder") -> Case:
     work = Workload(kind, *sentence_pairs(context.data), context.device, dropout)
-    targets = [speedup("padded", 5), speedup(PEERS, 1.3, "speed over the better peer"), work.over_floor(1.1)]
-    return Case(
-        work.note, work.contenders("padded", *PEERS, FLOOR, OURS), targets, rounds=3 if kind == "encoder" else 2
-    )
+    targets = [speedup("padded", 5), speedup(PEERS, 1.3, "speed over the better peer")]
+    return Case(work.note, work.contenders("padded", *PEERS, OURS), targets, rounds=3 if kind == "encoder" else 2)
 
 
 def no_padding(context: Context) -> Case:

@@ -42,18 +42,28 @@ def is_backward_formula(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload) and torch._C._current_graph_task_id() != -1
 
 
-def never_compiled(function: Function) -> Function:
-    """`torch.compiler.disable`, but with no cost per call and without importing the compiler, which takes a second."""
+def only_inlined(function: Function) -> Function:
+    """Lets `torch.compile` trace a function as part of its caller, but never by itself or for an eager caller."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, but with no cost per call and without importing the compiler, which takes a second."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return only_inlined(function)
+
+
+def is_compiler_asking() -> bool:
+    """Whether `torch.compile` is itself running this code, to inspect an input."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def abandon_compilation() -> None:
     """If `torch.compile` is inspecting the caller, makes it run the function that it is tracing eagerly."""
-    if torch._guards.CompileContext.try_get() is not None:
+    if is_compiler_asking():
         raise torch._dynamo.exc.SkipFrame("a function that handles a ragged batch runs eagerly")
 
 

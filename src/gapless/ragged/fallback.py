@@ -124,14 +124,12 @@ def _probe(op: Op, call: Call, alone: Call, split: dict[int, int], size: int) ->
         return list(leaves(_invoke(op, mapped(lambda _: next(supply), call))))
 
     variants = [variant(number) for number in range(size)]
-    batch = [
-        size
-        if isinstance(leaf, BatchSize)
-        else torch.cat(column, dim)
-        if (dim := batch_dim(leaf)) is not None
-        else fresh
-        for leaf, fresh, *column in zip(leaves(call), variant(0), *variants, strict=True)
-    ]
+    batch = variant(0)
+    for n, leaf in enumerate(leaves(call)):
+        if isinstance(leaf, BatchSize):
+            batch[n] = size
+        elif (dim := batch_dim(leaf)) is not None:
+            batch[n] = torch.cat([operands[n] for operands in variants], dim)
     state, together = torch.get_rng_state(), run(batch)
     is_random, singles = (not torch.equal(state, torch.get_rng_state()), [run(operands) for operands in variants])
     if len(together) != len(singles[0]):

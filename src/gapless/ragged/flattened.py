@@ -15,6 +15,7 @@ from .tensor import RaggedTensor, mark, stored
 from .trees import leaves, mapped
 
 _RESHAPES = frozenset(named("view reshape unflatten view_as reshape_as"))
+_SHARED = ("_base", "grad", "_grad")  # results that others hold too, and so must not be retyped
 _ENGINE = frozenset((torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad))
 
 
@@ -47,24 +48,15 @@ class Flattened(torch.Tensor):
             args, kwargs = without_sizes(op, args, kwargs)
             result = op(*args, **kwargs)
 
-        def remember(part: Any) -> Any:
-            if (
-                type(part) is not torch.Tensor
-                or part.shape[:1] != (first._layout.total,)
-                or name_of(op) in ("_base", "grad")
-            ):
-                return part
-            return (
-                part
-                if any(part is operand for operand in operands)
-                else flattened(part, first._layout, first._time_major)
-            )
+        if not isinstance(result, torch.Tensor | tuple) or isinstance(result, torch.Size) or name_of(op) in _SHARED:
+            return result
 
-        return (
-            mapped(remember, result)
-            if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size)
-            else result
-        )
+        def remember(part: Any) -> Any:
+            is_new = type(part) is torch.Tensor and not any(part is operand for operand in operands)
+            keeps_rows = is_new and part.shape[:1] == (first._layout.total,)
+            return flattened(part, first._layout, first._time_major) if keeps_rows else part
+
+        return mapped(remember, result)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(stored(self))

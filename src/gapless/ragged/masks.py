@@ -57,12 +57,8 @@ def needed_masks(masks: list[torch.Tensor], queries: Integers, keys: Integers) -
         mask = mask[(None,) * (4 - mask.dim())]
         _require_fit(mask, queries, keys)
         if not _is_padding(mask, keys):
-            cut = (
-                mask
-                if isinstance(mask, RaggedTensor)
-                else mask[:, :, : max(queries.max(initial=1), 1), : max(keys.max(initial=1), 1)]
-            )
-            needed.append(cut)
+            rows, columns = (lengths.max(initial=1) for lengths in (queries, keys))
+            needed.append(mask if isinstance(mask, RaggedTensor) else mask[:, :, :rows, :columns])
     return needed
 
 

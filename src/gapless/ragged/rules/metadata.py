@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...torch_private import as_plain_tensors, mask_is_left_aligned
+from ...torch_private import as_plain_tensors, is_compiler_asking, mask_is_left_aligned
 from ..dispatch import Op, getters, mixes_items, rule, setters
 from ..tensor import RaggedTensor, items_of, shape_of, stored
 
@@ -34,12 +34,14 @@ def is_contiguous(op: Op, x: RaggedTensor, memory_format: Any = None) -> bool:
 
 @rule(*getters("shape"), torch.Tensor.size)
 def size(op: Op, x: RaggedTensor, dim: int | None = None) -> Any:
+    if is_compiler_asking():  # about the base of a plain view, such as `values()` or an item: it means the storage
+        return stored(x).shape if dim is None else stored(x).size(dim)
     return shape_of(x) if dim is None else shape_of(x)[x._form.dim(dim)]
 
 
 @rule(*getters("ndim"), "dim ndimension")
 def rank(op: Op, x: RaggedTensor) -> int:
-    return len(x._form.dims)
+    return of_values(op, x) if is_compiler_asking() else len(x._form.dims)
 
 
 @rule("__len__")
@@ -71,6 +73,8 @@ def tolist(op: Op, x: RaggedTensor) -> list[Any]:
 
 @rule("numpy __array__ __dlpack__ stride as_strided as_strided_ resize_ resize_as_ set_ to_sparse to_dense")
 def no_dense_memory(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if is_compiler_asking():
+        return of_values(op, *args, **kwargs)
     raise mixes_items(op, "needs a batch laid out densely in memory, which a ragged one is not")
 
 
