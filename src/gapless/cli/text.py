@@ -22,8 +22,11 @@ def read_lines(path: Path) -> list[str]:
         text = _decode(path.read_bytes())
     except OSError as error:
         raise OSError(f"cannot read {path}: {error.strerror}.") from None
-    if text is None or _CONTROL.search(text):
+    if text is None:
         raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
+    if control := _CONTROL.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise ValueError(f"{path} is not text: line {line} has the control character {control[0]!r}. Remove it.")
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
     lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text) if line.strip()]
     if not lines:
@@ -33,8 +36,11 @@ def read_lines(path: Path) -> list[str]:
 
 def _decode(data: bytes) -> str | None:
     encodings = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data:  # UTF-16 with no mark: spaces and line ends have a zero high byte
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
+    if not encodings and b"\0" in data:
+        # UTF-16 with no mark: Latin letters and line ends have a zero high byte. A stray NUL is not enough.
+        guess = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+        if 8 * data.count(0) >= len(data) or data.decode(guess, "replace").count("\n") > 1:
+            encodings = [guess]
     for encoding in encodings or ["utf-8", "cp1252"]:
         try:
             return data.decode(encoding)
