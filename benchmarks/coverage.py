@@ -69,8 +69,8 @@ def survey(limit: int) -> dict[str, dict[str, Counter]]:
 
 
 def verdict(counts: Counter) -> str | None:
-    """One wrong trial makes an op wrong. Otherwise it gets its best outcome."""
-    return next((outcome for outcome in (CRASHES, WRONG, PACKED, LOOPED, RAISES) if counts[outcome]), None)
+    """An op's best outcome. Its wrong trials are counted apart, so that they cost a peer none of its packed ops."""
+    return next((outcome for outcome in (PACKED, LOOPED, RAISES) if counts[outcome]), None)
 
 
 def page(results: dict[str, dict[str, Counter]], limit: int) -> str:
@@ -89,14 +89,16 @@ def page(results: dict[str, dict[str, Counter]], limit: int) -> str:
         "A sample's dim 0 is the batch, or a batch dim is put before it; then dim 1 or the last dim is ragged. "
         "With equal lengths the answer must be the dense one, and with different lengths each item's alone. "
         "An op is *packed* if, for some sample, it is right and its number of torch calls does not grow with the "
-        "batch. It is *wrong* if any sample gave another answer with no error; a peer may mean to, since it makes "
-        "no such promise. Random ops, and ops with no sample that makes sense on a batch, are not counted.",
+        "batch. Random ops, and ops with no sample that makes sense on a batch, are not counted. The last two columns "
+        "overlap the first three. An op is *wrong* if any sample gave another answer with no error; for a peer, "
+        "that is often a convention of its own, such as how a dense operand broadcasts.",
         "",
         f"| Library | {' | '.join(name.capitalize() for name in VERDICTS)} |",
         "|---" * (1 + len(VERDICTS)) + "|",
     ]
     for library, found in results.items():
         tally = Counter(map(verdict, found.values()))
+        tally.update(fault for counts in found.values() for fault in (WRONG, CRASHES) if counts[fault])
         lines.append(f"| {library} | {' | '.join(str(tally[name]) for name in VERDICTS)} |")
     lines += ["", "## Ops with a rule", "", "A rule may still raise, or leave rare arguments to run item by item."]
     lines += ["In-place, operator and `out=` forms go with their op.", "", "| Family | Ops |", "|---|---|"]
@@ -115,7 +117,7 @@ def main() -> int:
     arguments = parser.parse_args()
     results = survey(arguments.samples)
     arguments.out.write_text(page(results, arguments.samples), encoding="utf-8")
-    faults = [name for name, counts in results["gapless"].items() if verdict(counts) in (WRONG, CRASHES)]
+    faults = [name for name, counts in results["gapless"].items() if counts[WRONG] or counts[CRASHES]]
     print("gapless is wrong or crashes in:", ", ".join(faults) or "nothing")
     return bool(faults)
 

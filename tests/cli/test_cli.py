@@ -32,7 +32,8 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "No such file"), (b"an ordinary line\nanother one\0\n.", "line 2"),
+        (None, "No such file"),
+        (b"an ordinary line\nanother one\0\n.", "line 2"),
         (b" \n\n", "no text"),
         (bytes(range(255)), "not text"),
         (b"\x1f\x8b\x08\0\0\0", "not text"),
