@@ -63,6 +63,7 @@ x.view(B * T, 6).view(B, T, 6), F.linear(x.view(-1, 6), W).view(B, T, 5), x.flat
 x.flatten(1), x.mT.flatten(1), x.reshape(B, T * 2, 3), x.reshape(B, 2, T, 3), x.mT.reshape(B, T, 6)
 x.view(B, T, 2, 3).transpose(1, 2).reshape(B * 2, T, 3).softmax(1).view(B, 2, T, 3)
 x.unsqueeze(1).squeeze(1), x[:, :, None], x[..., None, 1], x.movedim(1, 2), x[:, None].expand(-1, 3, -1, -1)
+W[0].expand(x.shape).sum(1), torch.masked.mean(x, 1, mask=W[0] > 0).nan_to_num().detach()
 v[:, None].expand_as(x), x.sum(2, True).expand(B, T, 4), x.repeat(1, 2, 2), x.repeat_interleave(2, 1)
 x.split(2, -1) + x.chunk(3, 2) + x.unbind(2)
 x[:, 1:], x[:, :-1], x[:, ::2], x[:, -3:], x[:, 1:4, 2:], x[:, : T // 2], x[:, :T]

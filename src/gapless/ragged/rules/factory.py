@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from ..dispatch import Op, rule
+from ..dispatch import Op, named, rule
 from ..form import BATCH, STATIC, Form
 from ..layout import Layout
 from ..sizes import SIZE_RULES, BatchSize, Length, as_int, sizes_from
 from ..tensor import RaggedTensor, mark, stored
 from ..trees import mapped
+from .shape import broadcast_to
 
 
 @rule("new_zeros new_ones new_empty")
@@ -47,6 +48,16 @@ def _shaped_like(op: Op, size: Any = None, *args: Any, **kwargs: Any) -> Any:
 SIZE_RULES.update(
     dict.fromkeys((torch.zeros, torch.ones, torch.empty, torch.full, torch.rand, torch.randn), _shaped_like)
 )
+
+
+def _spread_to(op: Op, dense: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`dense.expand(x.shape)` is ragged like `x`, as `dense.expand_as(x)` is."""
+    size: Any = next(iter((*args, *kwargs.values())), None)
+    form = _form_of(size) if dense is not None and isinstance(size, torch.Size) else None
+    return NotImplemented if form is None or dense.dim() > len(size) else broadcast_to(op, dense, form, size)
+
+
+SIZE_RULES.update(dict.fromkeys(named("expand broadcast_to"), _spread_to))
 
 
 @rule("new_tensor new")
