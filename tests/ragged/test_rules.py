@@ -287,3 +287,11 @@ def test_dropout_keeps_the_expected_share_and_its_gradient_has_the_same_mask():
     assert abs((y == 0).float().mean() - 0.25) < 0.01
     assert torch.equal(x.grad, y)
     assert F.dropout(x, 0.25, training=False) is x
+
+
+def test_ctc_loss_matches_each_item_alone():
+    def fn(x, targets):
+        lengths = ([each.size(1)] * len(each) for each in (x, targets))
+        return F.ctc_loss(x.log_softmax(2).transpose(0, 1), targets, *lengths, reduction="none")
+
+    assert_matches_items(fn, randn([7, 4, 9], 5), [torch.randint(1, 5, (n,)) for n in (3, 1, 2)])
