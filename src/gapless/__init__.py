@@ -1,5 +1,6 @@
-"""Never compute on zeros. The names here are the public API; submodules are internal."""
+"""Never compute on zeros. The names here and in `sparse` are the public API; other submodules are internal."""
 
+from . import sparse
 from .adapters import accelerate
 from .kernels.operator import SlowPathWarning
 from .ragged import RaggedTensor, TokenBatchSampler, collate, from_packed, from_padded, pack, register_collate
@@ -15,4 +16,5 @@ __all__ = [
     "from_padded",
     "pack",
     "register_collate",
+    "sparse",
 ]

@@ -1,16 +1,19 @@
 """Every private PyTorch API that gapless uses. tests/test_torch_private.py fails when one changes."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch._functorch import eager_transforms, vmap
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 from torch.utils.data._utils import collate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Inside this context a RaggedTensor is its packed values.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 # TransformerEncoder asks this before it converts a batch to torch's own nested tensor.
@@ -23,6 +26,8 @@ make_dual, unpack_dual = torch._make_dual, torch._unpack_dual
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 # How `default_collate` treats each type: the documented way to extend it, in a private module.
 default_collate_fn_map = collate.default_collate_fn_map
+# `tree_map_only(kind, change, tree)`: the same containers, with each leaf of that type changed.
+tree_map_only = _pytree.tree_map_only
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
 extension_path: str = torch._C.__file__
 
@@ -35,6 +40,19 @@ def is_transformed() -> bool:
 def is_observed() -> bool:
     """Whether a tracer or a dispatch mode (fake tensors, selective checkpointing) must see each op."""
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._get_tracing_state() is not None
+
+
+def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
+    """Whether these are ordinary CPU tensors, and no autograd, autocast, transform or tracer needs to see an op."""
+    tracking = torch.is_grad_enabled()
+    for x in tensors:
+        if x is None:
+            continue
+        if type(x) not in PLAIN or not x.is_cpu or (tracking and x.requires_grad):
+            return False
+        if x.is_nested or x.layout is not torch.strided or x.is_neg():
+            return False
+    return not (torch._C._is_any_autocast_enabled() or is_transformed() or is_observed())
 
 
 def is_backward_formula(op: object) -> bool:
@@ -87,6 +105,53 @@ def intercept_transforms(into_grad: Function, out_of_grad: Function, vmapped: Fu
         (vmap, "_remove_batch_dim", vmapped),
     ):
         setattr(module, name, functools.partial(hook, getattr(module, name)))
+
+
+def without_storage(cls: type, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has `like`'s shape and dtype, no memory, and counts as a parameter."""
+    made: Any = torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    made._is_param = True
+    return made
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call of an ATen op changes in place."""
+    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return [named.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the in-place changes that autograd knows of."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@functools.cache
+def ignoring_overrides(function: Any) -> Any:
+    """A function of `torch.nn.functional` that runs its own body for any tensors. The ops in it still dispatch."""
+    names = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+
+
+def pruning_mask(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    """The mask that `torch.nn.utils.prune` applies to a parameter, if any."""
+    pruned = any(getattr(hook, "_tensor_name", None) == name for hook in module._forward_pre_hooks.values())
+    return getattr(module, f"{name}_mask", None) if pruned else None
+
+
+def forget_pruning(module: torch.nn.Module, name: str) -> None:
+    """`torch.nn.utils.prune.remove`, except that the parameter is not written to and comes first, as it did."""
+    hooks, parameters = module._forward_pre_hooks, module._parameters
+    for key in [key for key, hook in hooks.items() if getattr(hook, "_tensor_name", None) == name]:
+        del hooks[key]
+    del vars(module)[name], module._buffers[f"{name}_mask"]
+    module._parameters = {name: parameters.pop(f"{name}_orig")} | parameters
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its parameters, in order."""
+    return module._parameters
 
 
 def signatures(op_name: str) -> list[dict[str, Any]]:

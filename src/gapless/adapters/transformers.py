@@ -31,10 +31,14 @@ def find(model: nn.Module) -> Iterator[nn.Module]:
             yield from find(child)
 
 
+def takes_padding(model: nn.Module) -> bool:
+    return {"input_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys()
+
+
 def adapt(model: Any) -> None:
     if any(isinstance(layer, PackedForward) for layer in _wrappers(model.forward)):
         return
-    if not {"input_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys():
+    if not takes_padding(model):
         raise Unsupported("it takes no input_ids with an attention_mask. Pass it a batch from gapless.pack")
     forward = PackedForward(model)
     with quietly(model):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from . import prune
 from .demo import demo
 from .doctor import doctor
 
@@ -19,11 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         "text_file", nargs="?", type=Path, metavar="TEXT_FILE", help="one example a line (default: Python's own manual)"
     )
     commands.add_parser("doctor", help="show the target, threads, back ends and cache, and check a kernel")
+    prune.add_arguments(commands.add_parser("prune", help="prune a Hugging Face model, measure it and save it"))
     arguments = parser.parse_args(argv)
     console = Console(markup=False, highlight=False, emoji=False)
     try:
+        if arguments.command == "prune":
+            return prune.prune(console, arguments)
         return demo(console, arguments.text_file) if arguments.command == "demo" else doctor(console)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         print(f"gapless: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

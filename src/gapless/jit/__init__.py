@@ -1,16 +1,16 @@
 """Generates vector code for the CPU at run time. It knows no operator; see docs/kernels.md."""
 
-from .builder import Builder, round_up, routine
+from .builder import CACHE_LINE, Builder, round_up, routine
 from .cache import cache_folder
 from .halves import compute_dtype
-from .kernel import Kernel, kernel, loaded_kernels
-from .maths import exp
+from .kernel import Kernel, Launch, kernel, loaded_kernels
+from .maths import exp, gelu
 from .pointer import Pointer
 from .target import Target, current_target, runnable_targets
-from .values import Index, Value, Variable, fma, maximum, minimum, where
+from .values import Index, Value, Variable, fma, join, maximum, minimum, where
 
 __all__ = [
-    "Builder", "Index", "Kernel", "Pointer", "Target", "Value", "Variable", "cache_folder", "compute_dtype",
-    "current_target", "exp", "fma", "kernel", "loaded_kernels", "maximum", "minimum", "round_up", "routine",
-    "runnable_targets", "where",
+    "CACHE_LINE", "Builder", "Index", "Kernel", "Launch", "Pointer", "Target", "Value", "Variable", "cache_folder",
+    "compute_dtype", "current_target", "exp", "fma", "gelu", "join", "kernel", "loaded_kernels", "maximum", "minimum",
+    "round_up", "routine", "runnable_targets", "where",
 ]  # fmt: skip

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from . import compiler, threads
-from .builder import CACHE_LINE, HEADER, Builder
+from .builder import CACHE_LINE, HEADER, Builder, round_up
 from .target import Target, current_target
 
+_CPU = torch.device("cpu")
 _PARALLEL_WORK = 1 << 17  # under this many operations, waking the threads costs more than they save
 
 
@@ -28,30 +29,54 @@ class Kernel:
 
     def launch(self, tasks: int, work: float, /, **arguments: Any) -> None:
         """Runs `tasks` tasks, of about `work` arithmetic operations in all, with arguments by name."""
-        if tasks <= 0:
-            return
-        slots = []
-        for name, dtype, is_pointer in self._arguments:
-            value = arguments[name]
-            if is_pointer:
-                if value.dtype != dtype or not value.is_cpu:
-                    raise TypeError(
-                        f"{self.name} needs {name} as {dtype} on the CPU, not {value.dtype} on {value.device}."
-                    )
-                tensor, value = value, value.data_ptr()
-                if not value and tensor.numel():
-                    raise ValueError(f"{self.name} got {name} without memory. Was its storage freed?")
-            slots.append(value)
+        if tasks > 0:
+            self._start(tasks, work, self._slots(arguments))
+
+    def _slots(self, arguments: dict[str, Any]) -> list[Any]:
+        return [
+            self._address(name, dtype, arguments[name]) if is_pointer else arguments[name]
+            for name, dtype, is_pointer in self._arguments
+        ]
+
+    def _address(self, name: str, dtype: torch.dtype, tensor: torch.Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        if tensor.dtype != dtype or not tensor.is_cpu:
+            raise TypeError(f"{self.name} needs {name} as {dtype} on the CPU, not {tensor.dtype} on {tensor.device}.")
+        address = tensor.data_ptr()
+        if not address and tensor.numel():
+            raise ValueError(f"{self.name} got {name} without memory. Was its storage freed?")
+        return address
+
+    def _start(self, tasks: int, work: float, slots: list[Any]) -> None:
         # One thread or all: libgomp ends and restarts its threads whenever the team's size changes.
         team = torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1
         start = 0
         if self._scratch_bytes:
-            scratch = torch.empty(team * self._scratch_bytes + CACHE_LINE, dtype=torch.uint8, device="cpu")
-            start = scratch.data_ptr() + -scratch.data_ptr() % CACHE_LINE
+            scratch = torch.empty(team * self._scratch_bytes + CACHE_LINE, dtype=torch.uint8, device=_CPU)
+            start = round_up(scratch.data_ptr(), CACHE_LINE)
         block = self._block()
         self._layout.pack_into(block, 0, 0, 0, tasks, start, self._scratch_bytes, *slots)
         self.launches += 1
         threads.run(self._entry, block, team)
+
+
+class Launch:
+    """A launch that is repeated with other tensors. The arguments that stay are looked at once, and kept alive."""
+
+    def __init__(self, code: Kernel, tasks: int, work: float, changing: tuple[str, ...], /, **fixed: Any) -> None:
+        self._code, self._tasks, self._work, self._fixed = code, tasks, work, fixed
+        self._slots = code._slots(fixed | dict.fromkeys(changing))
+        places = {argument.name: (at, argument.name, argument.dtype) for at, argument in enumerate(code._arguments)}
+        self._changing = [places[name] for name in changing]
+
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        """Takes the changing tensors, in the order in which they were named."""
+        if self._tasks > 0:
+            slots, address = self._slots.copy(), self._code._address
+            for (at, name, dtype), tensor in zip(self._changing, tensors, strict=True):
+                slots[at] = address(name, dtype, tensor)
+            self._code._start(self._tasks, self._work, slots)
 
 
 class Generator:

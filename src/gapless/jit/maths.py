@@ -15,6 +15,7 @@ _LN2 = {
     torch.float32: (0.693359375, -2.1219444005469058e-4),
     torch.float64: (0.6931471803691238, 1.9082149292705877e-10),
 }
+_GELU_REACH = 6.0  # from here on, gelu is relu to within 1e-8
 
 
 def exp(x: Value) -> Value:
@@ -29,11 +30,29 @@ def exp(x: Value) -> Value:
     shifted = fma(x, 1 / math.log(2), shift)
     n, (high, low) = shifted - shift, _LN2[x.dtype]
     r = fma(n, -low, fma(n, -high, x))
-    *rest, top = _coefficients(degree)
-    series = x.k.value(top, x.dtype, x.lanes)
-    for coefficient in reversed(rest):
-        series = fma(series, r, coefficient)
-    return series * (shifted.view(integer) << mantissa).view(x.dtype)
+    return _polynomial(r, _coefficients(degree)) * (shifted.view(integer) << mantissa).view(x.dtype)
+
+
+def gelu(x: Value) -> Value:
+    """x times the normal distribution function of x, for fp32, within 3e-7 times max(1, |x|)."""
+    size = minimum(abs(x), _GELU_REACH)
+    return fma(-size, exp(_polynomial(size, _log_tail())), maximum(0, x))
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    total = x.k.value(coefficients[-1], x.dtype, x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+@functools.cache
+def _log_tail() -> list[float]:
+    """A polynomial for the logarithm of the normal distribution's tail, fitted most closely where the tail is large."""
+    points = np.linspace(0, _GELU_REACH, 400)
+    tail = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in points])
+    fitted = np.polynomial.polynomial.polyfit(points, np.log(tail), 7, w=tail + 1e-6)
+    return fitted.astype(np.float32).tolist()
 
 
 @functools.cache

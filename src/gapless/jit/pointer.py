@@ -31,6 +31,15 @@ class Pointer:
     def __setitem__(self, at: Index, value: Operand) -> None:
         self.store(at, self.k.value(value, compute_dtype(self.dtype)))
 
+    def in_register(self) -> Pointer:
+        """The same address, worked out once. Else x86 code adds an index in each access, which splits an FMA in two."""
+        same = ir.FunctionType(self.ir.type, [self.ir.type])
+        return Pointer(self.k, self.k.ir.asm(same, "", "=r,0", [self.ir], side_effect=False), self.dtype)
+
+    def is_given(self) -> Value:
+        """False for an argument that was passed as None."""
+        return Value(self.k, self.k.ir.ptrtoint(self.ir, ELEMENTS[torch.int64]), torch.int64).differs(0)
+
     def load(self, at: Index = 0, count: Index | None = None, lanes: int | None = None) -> Value:
         """The vector that starts at element `at`. Lanes from `count` on touch no memory and hold zero."""
         return self._read(at, count, lanes or self.k.lanes(self.dtype))
@@ -46,15 +55,35 @@ class Pointer:
             mask = self.k.first_lanes(count, raw.lanes)
             self.k.intrinsic(name, ir.VoidType(), raw, self + at, self._alignment(), mask)
 
-    def _read(self, at: Index, count: Index | None, lanes: int | None) -> Value:
-        k, kind = self.k, ir_type(self._stored, lanes)
-        if count is None or lanes is None:
-            loaded = k.ir.load((self + at).ir, typ=kind, align=self.dtype.itemsize)
-        else:
-            name, zeros = (f"llvm.masked.load.{mangled(self._stored, lanes)}.p0", k.value(0, self._stored, lanes))
-            loaded = k.intrinsic(name, kind, self + at, self._alignment(), k.first_lanes(count, lanes), zeros)
-        raw = Value(k, loaded, self._stored, lanes)
+    def load_where(self, at: Index, mask: Value) -> Value:
+        """The vector that starts at element `at`. Lanes outside the mask touch no memory and hold zero."""
+        return self._masked("load", "p0", self + at, mask)
+
+    def gather(self, places: Value, mask: Value) -> Value:
+        """The elements at a vector of places. Lanes outside the mask touch no memory and hold zero."""
+        addresses = self.k.ir.gep(self.ir, [places.ir], source_etype=ELEMENTS[self._stored])
+        addresses.type = ir.VectorType(self.ir.type, places.lanes)
+        return self._masked("gather", f"v{places.lanes}p0", Pointer(self.k, addresses, self.dtype), mask)
+
+    def prefetch(self, at: Index = 0, level: int = 1) -> None:
+        """Asks for the cache line of element `at` in L1 or L2. The address need not be valid."""
+        settings = (self.k.value(n, torch.int32) for n in (0, 4 - level, 1))  # for reading; how near; data
+        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self + at, *settings)
+
+    def _masked(self, verb: str, suffix: str, source: Pointer, mask: Value) -> Value:
+        name = f"llvm.masked.{verb}.{mangled(self._stored, mask.lanes)}.{suffix}"
+        zeros = self.k.value(0, self._stored, mask.lanes)
+        loaded = self.k.intrinsic(name, zeros.ir.type, source, self._alignment(), mask, zeros)
+        return self._widened(zeros.like(loaded))
+
+    def _widened(self, raw: Value) -> Value:
         return widen(raw, self.dtype) if self.dtype in HALVES else raw
+
+    def _read(self, at: Index, count: Index | None, lanes: int | None) -> Value:
+        if count is not None and lanes is not None:
+            return self.load_where(at, self.k.first_lanes(count, lanes))
+        loaded = self.k.ir.load((self + at).ir, typ=ir_type(self._stored, lanes), align=self.dtype.itemsize)
+        return self._widened(Value(self.k, loaded, self._stored, lanes))
 
     def _alignment(self) -> Value:
         return self.k.value(self.dtype.itemsize, torch.int32)

@@ -55,12 +55,18 @@ def describe(name: str, triple: str | None = None) -> Target:
 
 
 @functools.cache
+def host_features() -> frozenset[str]:
+    """This CPU's instruction sets by LLVM's names, whether or not generated code uses them."""
+    try:
+        return frozenset(name for name, enabled in llvm.get_host_cpu_features().items() if enabled)
+    except RuntimeError:  # LLVM can't list features on every system
+        return frozenset()
+
+
+@functools.cache
 def runnable_targets() -> tuple[str, ...]:
     """The names of the targets that this machine can run, widest first."""
-    try:
-        present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
-    except RuntimeError:  # LLVM can't list features on every system
-        present = set()
+    present = set(host_features())
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
         present.add("neon")  # part of the architecture
     return tuple(name for name, (needs, _, _) in _INSTRUCTION_SETS.items() if present.issuperset(needs))

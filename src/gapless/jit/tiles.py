@@ -149,16 +149,20 @@ def _multiply_registers(
 
 
 def transpose(vectors: list[Value]) -> list[Value]:
-    """Transposes a square of vectors, by swapping off-diagonal blocks of half the size at each step."""
+    """Transposes a square of vectors: swaps blocks of halving size down to 128 bits, then interleaves within those."""
     vectors, lanes = list(vectors), len(vectors)
-    size = lanes // 2
-    while size:
+    size, group = lanes // 2, min(16 // vectors[0].dtype.itemsize, lanes)
+    while size >= group:
         low = [lanes + n - size if n & size else n for n in range(lanes)]
         high = [pick + size for pick in low]
         for n in (n for n in range(lanes) if not n & size):
             a, b = vectors[n], vectors[n + size]
             vectors[n], vectors[n + size] = a.shuffle(b, low), a.shuffle(b, high)
         size //= 2
+    for _ in range(group.bit_length() - 1):
+        source = [n - n % group + n % group // 2 for n in range(lanes)]
+        halves = [[at + half + n % 2 * lanes for n, at in enumerate(source)] for half in (0, group // 2)]
+        vectors = [vectors[at].shuffle(vectors[at + group // 2], halves[n % 2]) for n, at in enumerate(source)]
     return vectors
 
 

@@ -17,6 +17,7 @@ ELEMENTS: dict[torch.dtype, ir.Type] = {
     torch.int64: ir.IntType(64),
     torch.int32: ir.IntType(32),
     torch.int16: ir.IntType(16),
+    torch.uint16: ir.IntType(16),
     torch.uint8: ir.IntType(8),
     torch.bool: ir.IntType(1),
 }
@@ -82,6 +83,9 @@ class Value:
     def __neg__(self) -> Value:
         return self.like(self.k.ir.fneg(self.ir)) if self.dtype.is_floating_point else 0 - self
 
+    def __abs__(self) -> Value:
+        return maximum(self, -self)
+
     def __invert__(self) -> Value:
         return self.like(self.k.ir.not_(self.ir))
 
@@ -95,7 +99,7 @@ class Value:
         """The same number in another dtype."""
         if dtype == self.dtype:
             return self
-        wider, unsigned = dtype.itemsize > self.dtype.itemsize, self.dtype in (torch.bool, torch.uint8)
+        wider, unsigned = dtype.itemsize > self.dtype.itemsize, not self.dtype.is_signed
         if self.dtype.is_floating_point:
             name = ("fpext" if wider else "fptrunc") if dtype.is_floating_point else "fptosi"
         elif dtype.is_floating_point:
@@ -162,6 +166,14 @@ def unify(*operands: Operand, lanes: int | None = None) -> list[Value]:
     values = [operand for operand in operands if isinstance(operand, Value)]
     lanes = next((value.lanes for value in values if value.lanes), lanes)
     return [values[0].k.value(operand, values[0].dtype, lanes) for operand in operands]
+
+
+def join(parts: Sequence[Value]) -> Value:
+    """One vector from scalars, or from vectors of one size. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0].broadcast(parts[0].lanes or 1)
+    low, high = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    return low.shuffle(high, range(2 * (low.lanes or 1)))
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:

@@ -3,3 +3,5 @@
 In each folder, `__init__.py` checks arguments and defines gradients, `reference.py` is the specification
 in plain torch, and `cpu.py` generates the kernels.
 """
+
+from . import spmm  # noqa: F401  (tags its per-token operators before `ragged` reads the tags)

@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+_CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 LARGE_BYTES = 2 * _HUGE_PAGE
 
 
-def new_result(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def new_result(shape: Sequence[int], dtype: torch.dtype, order: torch.memory_format | None = None) -> torch.Tensor:
     """An uninitialised CPU tensor. A large one asks Linux for huge pages, as NumPy's arrays do.
 
     Large blocks come fresh from the system, and faulting them in 4 KiB at a time takes several times
     as long as a memory-bound kernel takes to fill them.
     """
-    result = torch.empty(shape, dtype=dtype, device="cpu")
+    result = torch.empty(shape, dtype=dtype, device=_CPU, memory_format=order)
     if result.nbytes >= LARGE_BYTES and (advise := _madvise()):
         skip = -result.data_ptr() % _HUGE_PAGE
         whole = (result.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE

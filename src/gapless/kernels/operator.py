@@ -1,15 +1,15 @@
 """Connects a kernel to autograd and `torch.library`, and chooses its back end."""
 
+import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from ..torch_private import as_plain_tensors, is_observed, is_transformed
+from ..torch_private import PLAIN, Function, as_plain_tensors, is_observed, is_transformed
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _library = torch.library.Library("gapless", "DEF")
 _warned: set[str] = set()
 
@@ -63,7 +63,7 @@ class Operator:
 
         def plain_backward(ctx: Any, *grads: torch.Tensor) -> Any:
             with as_plain_tensors():  # a gradient that passed through user code may be of any subclass
-                return backward(ctx, *(g if type(g) in _PLAIN or is_observed() else g.view_as(g) for g in grads))
+                return backward(ctx, *(g if type(g) in PLAIN or is_observed() else g.view_as(g) for g in grads))
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(plain_backward)}
         self._function = type(f"gapless_{self._name}", (torch.autograd.Function,), methods)
@@ -81,9 +81,39 @@ class Operator:
         tracked = False
         for argument in arguments:
             if isinstance(argument, torch.Tensor):
-                if type(argument) not in _PLAIN or argument.is_neg():
+                if type(argument) not in PLAIN or argument.is_neg():
                     return self._registered(*arguments)
                 tracked = tracked or argument.requires_grad
         if tracked and self._function and torch.is_grad_enabled():
             return self._function.apply(*arguments)
         return self._run(*arguments)
+
+
+PER_TOKEN: list[Callable[..., Any]] = []
+
+
+def per_token(function: Function) -> Function:
+    """Tags a function that maps the last dim of its first argument, for each token alone.
+
+    It hands a tensor subclass to that class's `__torch_function__`, where `ragged` has a rule for all that is tagged.
+    """
+
+    @functools.wraps(function)
+    def call(x: Any, *args: Any) -> Any:
+        if type(x) not in PLAIN and torch.overrides.has_torch_function((x,)):
+            return x.__torch_function__(call, (type(x),), (x, *args), {})
+        return function(x, *args)
+
+    PER_TOKEN.append(call)
+    return cast(Function, call)
+
+
+def cast_as_autocast(*tensors: Any) -> tuple[Any, ...]:
+    """The operands of a product in the dtype that autocast, if it is on, runs products in. None stays None."""
+    device = tensors[0].device.type
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(
+        x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
+    )

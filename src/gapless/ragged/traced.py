@@ -14,9 +14,8 @@ from ..kernels import segment
 from ..kernels.attention import attention
 from ..kernels.dropout import dropout
 from ..kernels.offsets import checked
-from ..kernels.operator import Operator
+from ..kernels.operator import PER_TOKEN, Operator, cast_as_autocast
 from ..torch_private import never_compiled
-from .autocast import cast_as_autocast
 from .dispatch import Op, name_of
 from .form import BATCH, STATIC, Form
 from .layout import Layout
@@ -249,7 +248,7 @@ _RULES: dict[str, Callable[..., Any]] = {
         ("embedding", "to", "float", "double", "contiguous", "clone", "detach"), _per_token(lambda *a, **k: 0)
     ),
     **dict.fromkeys(("layer_norm", "rms_norm"), _per_token(lambda normalized_shape, *a, **k: len(normalized_shape))),
-    "linear": _per_token(lambda *a, **k: 1),
+    **dict.fromkeys(("linear", *map(name_of, PER_TOKEN)), _per_token(lambda *a, **k: 1)),
     "dropout": _dropout,
     "transpose": _transpose,
     "view": _view,

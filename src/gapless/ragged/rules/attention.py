@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ...kernels.attention import attention
-from ..autocast import cast_as_autocast
+from ...kernels.operator import cast_as_autocast
 from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC
 from ..layout import require_same_batch, require_same_lengths

@@ -8,9 +8,8 @@ import torch
 
 from ...kernels.matmul import matmul as ragged_matmul
 from ...kernels.offsets import Integers
-from ...kernels.operator import FLOATS
+from ...kernels.operator import FLOATS, cast_as_autocast
 from ..align import align, expanded
-from ..autocast import cast_as_autocast
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
 from ..layout import Layout, require_same_batch, require_same_lengths

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..autocast import cast_as_autocast
+from ...kernels.operator import cast_as_autocast
 from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC, Form
 from ..masks import additive, needed_masks

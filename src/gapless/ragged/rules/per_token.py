@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...torch_private import as_plain_tensors
+from ...kernels.operator import PER_TOKEN
+from ...torch_private import PLAIN, as_plain_tensors
 from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC, Form
 from ..tensor import RaggedTensor, mark, marked, stored
@@ -32,8 +33,20 @@ def _with_tail(form: Form, more: int) -> Form:
     return form.spliced(rank + min(more, 0), rank, max(more, 0)) if more else form
 
 
+@rule(*PER_TOKEN)
+def tagged(op: Op, x: RaggedTensor, *args: Any) -> Any:
+    """The operators that `kernels` tags as mapping each token's features."""
+    if any(isinstance(other, RaggedTensor) for other in args):
+        return NotImplemented
+    if not x._form.static_tail:
+        return on_tail(op, x, 1, *args)
+    return mark(op(stored(x), *args), x._form)
+
+
 @rule(F.linear)
 def linear(op: Op, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if isinstance(x, RaggedTensor) and x._form.static_tail and type(weight) not in (*PLAIN, RaggedTensor):
+        return tagged(op, x, weight, bias)  # the weight's own class must see the call
     result = on_tail(op, x, 1, weight, bias)
     if result is NotImplemented:
         result = x @ (weight.mT if weight.dim() > 1 else weight)

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 
 from ...kernels import window
 from ...kernels.offsets import Integers, host_tensor
-from ...kernels.operator import FLOATS
-from ..autocast import cast_as_autocast
+from ...kernels.operator import FLOATS, cast_as_autocast
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import Form
 from ..layout import Layout, on_device

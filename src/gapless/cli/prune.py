@@ -1,0 +1,148 @@
+"""`gapless prune`: prunes a Hugging Face model by magnitude, measures what that did, and saves it."""
+
+import argparse
+import contextlib
+import copy
+import os
+import re
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from .. import sparse
+from ..measure import interleave
+from ..sparse.pretrained import WEIGHTS_FILE, architecture, transformers
+from ..sparse.sites import weights_of
+
+_TEXT = (
+    "The river had risen overnight, so the ferry stayed in port and we spent a slow, happy day reading by the stove. "
+)
+_TOKENS, _IMAGE_SIDE = 128, 224
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, with safetensors weights")
+    parser.add_argument("--sparsity", type=float, required=True, help="the share of each layer to remove, such as 0.9")
+    parser.add_argument("--block", type=_block, default=(1, 1), help="remove blocks of OUTPUTSxINPUTS, such as 4x1")
+    parser.add_argument("--exclude", action="append", default=[], metavar="NAME", help="a module to leave dense")
+    parser.add_argument("-o", "--out", type=Path, required=True, metavar="OUT", help="the folder to write")
+    parser.add_argument("--force", action="store_true", help="write into OUT even if it holds files")
+
+
+def prune(console: Console, arguments: argparse.Namespace) -> int:
+    name, out = arguments.model, arguments.out
+    if not 0 <= arguments.sparsity <= 1:
+        raise ValueError(f"--sparsity is a share from 0 to 1, such as 0.9, not {arguments.sparsity}.")
+    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not arguments.force)):
+        raise ValueError(f"{out} already exists. Choose another{', or pass --force' if out.is_dir() else ''}.")
+    dense, processor = _open(name)
+    model = copy.deepcopy(dense)
+    heads = [child for child in model.children() if model.base_model not in (model, child)]
+    sparse.prune(model, arguments.sparsity, arguments.block, exclude=[*heads, *arguments.exclude])
+    console.print(_layers(model))
+    console.print(_comparison(dense, model, processor), soft_wrap=True)
+    _write(model, processor, out)
+    size, before = (out / WEIGHTS_FILE).stat().st_size, sum(parameter.nbytes for parameter in dense.parameters())
+    console.print(f"Wrote {out}: {size / 1e6:,.1f} MB of weights, from {before / 1e6:,.1f} MB.", soft_wrap=True)
+    console.print(f"Open it with gapless.sparse.from_pretrained({str(out)!r}).", soft_wrap=True)
+    console.print(
+        "Warning: heavy pruning without fine-tuning ruins accuracy. Evaluate this model before you use it, and see "
+        "gapless.sparse.GradualPruning.",
+        soft_wrap=True,
+    )
+    return 0
+
+
+def _block(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d*)[x,]([1-9]\d*)", text.strip().lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a block shape such as 4x1")
+    return int(found[1]), int(found[2])
+
+
+def _open(name: str) -> tuple[Any, Any]:
+    """The model, and its tokenizer or image processor if it has one. Nothing is unpickled, and no remote code runs."""
+    library = transformers()
+    library.logging.set_verbosity_error()
+    library.logging.disable_progress_bar()
+    if (Path(name) / WEIGHTS_FILE).is_file():
+        model = sparse.from_pretrained(name)
+    else:
+        try:
+            config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            model = architecture(config).from_pretrained(name, use_safetensors=True).eval()
+        except Exception as error:  # the hub, JSON and safetensors each have their own
+            raise ValueError(
+                f"can't open the model {name}: {next(iter(str(error).strip().splitlines()), '')}"
+            ) from None
+    with contextlib.suppress(OSError, ValueError, ImportError, TypeError):
+        processor = library.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        # For a folder with no tokenizer, transformers makes one up that knows only its special tokens.
+        if getattr(processor, "vocab_size", 1) > len(getattr(processor, "all_special_ids", ())):
+            return model, processor
+    return model, None
+
+
+def _layers(model: Any) -> Table:
+    table = Table("layer", "shape", "sparsity", box=None)
+    table.columns[0].overflow = "fold"
+    for weight in weights_of(model):
+        site = weight.sites[0]
+        sparsity = f"{1 - site.slot.pattern.density:.1%}" if site.slot else "left dense"
+        table.add_row(weight.names[0].removesuffix(".weight"), "x".join(map(str, site.frame.shape)), sparsity)
+    return table
+
+
+def _sample(model: Any, processor: Any) -> tuple[dict[str, torch.Tensor], str]:
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    if model.main_input_name == "pixel_values":
+        side = getattr(config, "image_size", _IMAGE_SIDE)
+        shape = (1, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
+        return {"pixel_values": torch.randn(shape, generator=generator).to(model.dtype)}, "one random image"
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"it takes {model.main_input_name}, not text or an image")
+    count = min(_TOKENS, getattr(config, "max_position_embeddings", 2 * _TOKENS) - 2)
+    if hasattr(processor, "encode"):
+        ids, kind = (
+            processor.encode(_TEXT * 8, truncation=True, max_length=count, return_tensors="pt"),
+            "tokens of text",
+        )
+    else:
+        ids, kind = torch.randint(config.vocab_size, (1, count), generator=generator), "random tokens"
+    return {"input_ids": ids} | (
+        {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
+    ), f"{ids.size(1)} {kind}"
+
+
+@torch.no_grad()
+def _comparison(dense: Any, model: Any, processor: Any) -> str:
+    try:
+        inputs, what = _sample(dense, processor)
+        before = dense(**inputs)[0].double()
+    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+        return f"Speed and outputs were not measured: {next(iter(str(error).splitlines()), '').rstrip('.')}."
+    moved = (model(**inputs)[0].double() - before).norm() / before.norm()
+    times = interleave({"dense": lambda: dense(**inputs), "sparse": lambda: model(**inputs)}, rounds=5, budget=1.0)
+    slow, fast = (statistics.median(found) * 1e3 for found in times.values())
+    return (
+        f"Speed-up on {what}: {slow / fast:.2f}x ({slow:.1f} ms before, {fast:.1f} ms after).\n"
+        f"The outputs moved by {moved:.1%} of their norm."
+    )
+
+
+def _write(model: Any, processor: Any, out: Path) -> None:
+    """Files move into `out` only once all of them are written."""
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".draft") as draft:
+        model.config.architectures = [type(model).__name__]
+        for part in (model.config, processor, model.generation_config if model.can_generate() else None):
+            if part is not None:
+                part.save_pretrained(draft)
+        sparse.save(model, Path(draft) / WEIGHTS_FILE)
+        for file in Path(draft).iterdir():
+            os.replace(file, out / file.name)

@@ -1,0 +1,172 @@
+"""A sparse matrix times dense activations, as a linear layer or a convolution.
+
+`values` is a vector: the nonzeros in row-major order, or all of a matrix that is too full to gain from leaving out
+its zeros. Either form runs sparse or dense, whichever is faster, and only the nonzeros get a gradient.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from ...torch_private import is_plain_inference, is_transformed
+from ..operator import FLOATS, cast_as_autocast, needs_reference, per_token
+from . import cpu, operators, reference
+from .cost import MOST_COMPACT_DENSITY, prefers_dense
+from .pattern import Pattern
+from .reference import ACTIVATIONS
+from .window import Window
+
+__all__ = [
+    "ACTIVATIONS",
+    "MOST_COMPACT_DENSITY",
+    "Pattern",
+    "Window",
+    "compact",
+    "conv2d",
+    "dense",
+    "mask_of",
+    "sparse_linear",
+    "stored",
+]
+
+
+def stored(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
+    """Compact values in the form in which a layer holds them."""
+    return values if pattern.density <= MOST_COMPACT_DENSITY else dense(values, pattern).flatten()
+
+
+def compact(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
+    """The nonzeros, from either form."""
+    if values.size(0) == pattern.count:
+        return values
+    if not values.is_cpu or needs_reference("sparse", values):
+        return reference.gather(values, pattern)
+    return operators.move(values, pattern.code, pattern.count, False)
+
+
+def dense(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
+    """The `(rows, columns)` matrix, from either form. It may share the values' memory."""
+    cells = pattern.rows * pattern.columns
+    if values.size(0) == cells and pattern.count < cells and values.requires_grad and torch.is_grad_enabled():
+        traced = torch.compiler.is_compiling() or is_transformed()
+        values = compact(values, pattern) if traced else _masking_gradient(values, pattern)
+    if values.size(0) != cells:
+        plain = not values.is_cpu or needs_reference("sparse", values)
+        values = reference.scatter(values, pattern) if plain else operators.move(values, pattern.code, cells, True)
+    return values.view(pattern.shape)
+
+
+def mask_of(pattern: Pattern, device: torch.device) -> torch.Tensor:
+    """The pattern as flat booleans."""
+    with torch.inference_mode(False):
+        mask = torch.zeros(pattern.rows * pattern.columns, dtype=torch.bool, device=device)
+        return mask.index_fill_(0, pattern.places().to(device), True)
+
+
+@per_token
+def sparse_linear(
+    x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None
+) -> torch.Tensor:
+    """`activation(F.linear(x, matrix, bias))`"""
+    if _is_plain_call(x, values, pattern, bias) and (activation is None or x.dtype != torch.float64):
+        if not _runs_dense(x, x.numel() // pattern.columns, values, pattern):
+            return cpu.linear(x, compact(values, pattern), bias, pattern, activation)
+        return ACTIVATIONS[activation](F.linear(x, dense(values, pattern), bias))
+    if not x.is_nested and (not x.dim() or x.size(-1) != pattern.columns):
+        raise ValueError(
+            f"a sparse layer of {pattern.columns} -> {pattern.rows} features got an input of shape {tuple(x.shape)}. "
+            f"Its last dim must be {pattern.columns}."
+        )
+    x, values, bias = cast_as_autocast(x, values, bias)
+    if _needs_dense(x) or _runs_dense(x, math.prod(x.shape[:-1]), values, pattern):
+        return ACTIVATIONS[activation](F.linear(x, dense(values, pattern), bias))
+    return _product(x, values, bias, pattern, [], [*x.shape[:-1], pattern.rows], False, activation)
+
+
+def conv2d(
+    x: torch.Tensor,
+    values: torch.Tensor,
+    pattern: Pattern,
+    bias: torch.Tensor | None,
+    window: Window,
+    after: tuple[int, int],
+    activation: str | None = None,
+) -> torch.Tensor:
+    """The matrix is the weight, flattened after its first dim. `after` is the padding that follows the last cell."""
+    channels = pattern.columns // window.taps * window.groups
+    if x.dim() not in (3, 4) or x.size(-3) != channels:
+        raise ValueError(
+            f"a sparse convolution of {channels} -> {pattern.rows} channels got an input of shape {tuple(x.shape)}. "
+            f"It must be (images, {channels}, height, width)."
+        )
+    if x.dim() == 3:
+        return conv2d(x[None], values, pattern, bias, window, after, activation)[0]
+    if not (_needs_dense(x) or (type(x) is not torch.Tensor and torch.overrides.has_torch_function((x,)))):
+        x, values, bias = cast_as_autocast(x, values, bias)
+        height, width = (
+            (x.size(2 + n) + window.padding[n] + after[n] - window.dilation[n] * (window.size[n] - 1) - 1)
+            // window.stride[n]
+            + 1
+            for n in (0, 1)
+        )
+        channels_last = x.stride(1) == 1 and channels > 1
+        tokens = height * width * (x.size(0) if channels_last else 1)
+        fits = height > 0 and width > 0 and x.numel() > 0  # else torch has the right error, or the empty result
+        if fits and not _runs_dense(x, tokens, values, pattern, window.groups):
+            shape = [x.size(0), pattern.rows, height, width]
+            return _product(x, values, bias, pattern, window.numbers(), shape, channels_last, activation)
+    return ACTIVATIONS[activation](reference.conv2d(x, dense(values, pattern), bias, window, after))
+
+
+def _is_plain_call(x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None) -> bool:
+    """Whether this is sound eager inference, which may go straight to the kernel: one token takes microseconds."""
+    return (
+        not torch.compiler.is_compiling()
+        and is_plain_inference(x, values, bias)
+        and x.dtype in FLOATS
+        and x.dtype == values.dtype
+        and x.shape[-1:] == (pattern.columns,)
+        and pattern.columns > 0
+        and values.is_contiguous()
+        and values.dim() == 1
+        and (bias is None or (bias.dtype == x.dtype and bias.shape == (pattern.rows,) and bias.is_contiguous()))
+    )
+
+
+def _needs_dense(x: torch.Tensor) -> bool:
+    return x.is_meta or x.is_nested or x.layout != torch.strided or needs_reference("sparse", x)
+
+
+def _runs_dense(x: torch.Tensor, tokens: int, values: torch.Tensor, pattern: Pattern, groups: int = 1) -> bool:
+    stored_dense = values.size(0) == pattern.rows * pattern.columns
+    if torch.compiler.is_compiling():  # one graph serves every token count
+        return stored_dense
+    key = (tokens, x.dtype, stored_dense, groups)
+    return pattern.remember(key, lambda: prefers_dense(pattern, *key))
+
+
+def _product(
+    x: torch.Tensor,
+    values: torch.Tensor,
+    bias: torch.Tensor | None,
+    pattern: Pattern,
+    numbers: list[int],
+    shape: list[int],
+    channels_last: bool,
+    activation: str | None,
+) -> torch.Tensor:
+    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, values, bias))
+    fused, after = (None, activation) if tracked or x.dtype == torch.float64 else (activation, None)
+    out = operators.product(
+        x, compact(values, pattern), bias, pattern.code, numbers, shape, False, channels_last, fused
+    )
+    return ACTIVATIONS[after](out)
+
+
+def _masking_gradient(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
+    """The same values, whose zeros get no gradient."""
+    mask = pattern.derive(("mask", values.device), lambda: mask_of(pattern, values.device))
+    values = values.view_as(values)
+    values.register_hook(lambda grad: None if grad is None else grad.where(mask, 0))
+    return values

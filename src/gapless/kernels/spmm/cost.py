@@ -1,0 +1,38 @@
+"""Whether a product is faster sparse or dense. It is an estimate, not a timing, so that a run repeats bit for bit.
+
+Costs are in cycles of one core, fitted on Zen 3. Those of the matrix units come from the makers' peak rates.
+"""
+
+import torch
+
+from ...jit import compute_dtype, current_target
+from ...jit.target import host_features
+from .pattern import Pattern
+from .plan import plan_of
+
+# Above this density, values are stored with their zeros: one token is then fastest dense, and has no time to
+# build a dense matrix. It must not depend on the machine, since it sets the shape of a parameter.
+MOST_COMPACT_DENSITY = 0.35
+
+_DENSE_FMA, _DENSE_BYTE = 0.7, 0.06
+_SPARSE_FMA = {1: 1.3, 2: 1.05, 4: 0.9}  # by the height of a group
+_SPARSE_VALUE, _TRANSPOSE, _MOVE = 1.0, 4.0, 1.0
+_HALF_RATES = {  # of torch's dense product over fp32's, with the best instructions that the CPU has
+    torch.bfloat16: {"amx-bf16": 7.0, "avx512bf16": 2.0, "bf16": 2.0, "avx512bw": 0.7},
+    torch.float16: {"amx-fp16": 7.0, "avx512fp16": 1.0, "fullfp16": 2.0},
+}
+_EMULATED_RATE = 0.2
+
+
+def prefers_dense(pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dense: bool, groups: int = 1) -> bool:
+    """Counts the move between the two forms, where the values are stored in the other one."""
+    lanes, cells = current_target().vector_bytes // compute_dtype(dtype).itemsize, pattern.rows * pattern.columns
+    rates = _HALF_RATES.get(dtype)
+    rate = max((rates[name] for name in host_features() & set(rates)), default=_EMULATED_RATE) if rates else 1.0
+    dense = cells * max(tokens / lanes * _DENSE_FMA / rate, dtype.itemsize * _DENSE_BYTE)
+    vectors, fma = -(-tokens // lanes), _SPARSE_FMA[plan_of(pattern).heights[0]]
+    sparse = pattern.count * max(_SPARSE_VALUE, vectors * fma if tokens > 1 else 0)
+    sparse += (tokens > 1) * vectors * (pattern.rows + groups * pattern.columns) * _TRANSPOSE
+    if stored_dense:
+        return dense <= sparse + pattern.count * _MOVE + cells * dtype.itemsize * _DENSE_BYTE
+    return dense + pattern.count * _MOVE + 2 * cells * dtype.itemsize * _DENSE_BYTE < sparse

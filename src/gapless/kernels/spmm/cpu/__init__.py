@@ -1,0 +1,175 @@
+"""Chooses a kernel for a product, and cuts it into tasks. Arguments are checked before they come here."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ....jit import Launch, compute_dtype, current_target
+from ...memory import new_result, unit_stride
+from ..pattern import Pattern
+from ..plan import plan_of
+from ..window import Window
+from .few import sparse_product_of_few, sparse_product_of_one
+from .moves import REORDER_TASK, sparse_move, sparse_reorder
+from .product import sparse_product
+from .sampled import sparse_sampled
+from .walk import Access, sizes_for
+
+_FEW_VECTORS = 3  # of tokens, up to which slabs cost more than they save
+_SHORT_SEGMENT = 10  # nonzeros: with fewer, reloading the sums costs more than a slab that outgrows L1
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ROWS, _PLANES = Access("rows"), Access("planes")
+_CHANGING = ("x", "values", "bias", "out")
+
+
+def linear(
+    x: torch.Tensor,
+    values: torch.Tensor,
+    bias: torch.Tensor | None,
+    pattern: Pattern,
+    activation: str | None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`x` is `(..., columns)`. `values`, `bias` and the memory of `out` are contiguous."""
+    shape, dtype, stride = x.shape[:-1], x.dtype, pattern.columns
+    tokens = math.prod(shape)
+    if not x.is_contiguous():
+        x = unit_stride(x.reshape(tokens, stride))
+        stride = x.stride(0)
+    key = (tokens, stride, dtype, activation, torch.get_num_threads())
+    launch = pattern.remember(key, lambda: _linear_launch(pattern, tokens, stride, dtype, activation))
+    out = new_result((*shape, pattern.rows), dtype) if out is None else out
+    launch(x.float() if tokens == 1 and dtype.itemsize < 4 else x, values, bias, out)
+    return out
+
+
+def _linear_launch(pattern: Pattern, tokens: int, stride: int, dtype: torch.dtype, activation: str | None) -> Launch:
+    plan, lanes = plan_of(pattern), current_target().vector_bytes // compute_dtype(dtype).itemsize
+    constants, vectors = (dtype, plan.index_dtype, plan.heights), -(-tokens // lanes)
+    sizes = {"x_stride": stride, "out_stride": pattern.rows}
+    if tokens == 1:
+        code = sparse_product_of_one(*constants, math.gcd(pattern.block[1], pattern.columns, lanes), activation)
+    elif 0 < vectors <= _FEW_VECTORS and pattern.columns <= 2**16:
+        code = sparse_product_of_few(
+            *constants, vectors, max(1 << (pattern.columns - 1).bit_length(), 4096), activation
+        )
+    else:
+        return _panel_launch(pattern, dtype, 1, tokens, _ROWS, _ROWS, activation, sizes)
+    sizes |= {"tokens": tokens, "columns": pattern.columns}
+    return Launch(code, len(plan.bands) - 1, pattern.count * lanes * vectors, _CHANGING, **plan.arguments, **sizes)
+
+
+def convolve(
+    x: torch.Tensor,
+    values: torch.Tensor,
+    bias: torch.Tensor | None,
+    pattern: Pattern,
+    window: Window,
+    shape: Sequence[int],
+    adjoint: bool,
+    channels_last: bool,
+    activation: str | None,
+) -> torch.Tensor:
+    """`x` is `(images, channels, height, width)`, and the result has `shape`."""
+    images, rows, height, width = shape
+    out = new_result(shape, x.dtype, torch.channels_last if channels_last else torch.contiguous_format)
+    if channels_last and window.is_pointwise and x.shape[2:] == (height, width):
+        return linear(x.permute(0, 2, 3, 1), values, bias, pattern, activation, out)
+    x = x.contiguous()
+
+    def prepare() -> Launch:
+        reads, arguments = _reading(x, window, shape, adjoint)
+        arguments["out_stride"] = rows if channels_last else rows * height * width
+        writes = _ROWS if channels_last else _PLANES
+        return _panel_launch(pattern, x.dtype, images, height * width, reads, writes, activation, arguments)
+
+    key = (x.shape, height, width, window, adjoint, channels_last, x.dtype, activation, torch.get_num_threads())
+    pattern.remember(key, prepare)(x, values, bias, out)
+    return out
+
+
+def sampled(grad: torch.Tensor, x: torch.Tensor, pattern: Pattern, window: Window | None) -> torch.Tensor:
+    if window is None:
+        images, tokens = 1, math.prod(x.shape[:-1])
+        grad, x = (unit_stride(t.reshape(tokens, t.size(-1))) for t in (grad, x))
+        reads, grads, arguments = _ROWS, _ROWS, {"x_stride": x.stride(0), "grad_stride": grad.stride(0)}
+    else:
+        grad, x, images, tokens = grad.contiguous(), x.contiguous(), len(x), math.prod(grad.shape[2:])
+        grads, (reads, arguments) = _PLANES, _reading(x, window, grad.shape, adjoint=False)
+        arguments["grad_stride"] = pattern.rows * tokens
+    plan, threads = plan_of(pattern), torch.get_num_threads()
+    # Each task transposes its rows of `grad` and its columns of `x`, so cut the longer side.
+    arguments |= _walking(pattern, x.dtype, tokens, threads if pattern.rows >= pattern.columns else 1)
+    parts = max(arguments["part_count"], 1)
+    shares = threads // math.gcd(threads, parts) if parts < 4 * threads else 1
+    out = torch.zeros(pattern.count, dtype=compute_dtype(x.dtype), device=x.device)
+    sparse_sampled(x.dtype, plan.index_dtype, plan.heights, reads, grads).launch(
+        arguments["part_count"] * shares,
+        pattern.count * images * tokens,
+        x=x,
+        grad=grad,
+        out=out,
+        images=images,
+        shares=shares,
+        **arguments,
+    )
+    return out.to(x.dtype)
+
+
+def move(source: torch.Tensor, pattern: Pattern, to_dense: bool) -> torch.Tensor:
+    """Flat dense values from compact ones, or the reverse."""
+    plan, bits = plan_of(pattern), _BITS[source.element_size()]
+    out = new_result((pattern.rows * pattern.columns if to_dense else pattern.count,), source.dtype)
+    values, dense = (t.detach().contiguous().view(bits) for t in ((source, out) if to_dense else (out, source)))
+    sparse_move(bits, plan.index_dtype, to_dense).launch(
+        len(plan.bands) - 1, dense.numel(), values=values, dense=dense, columns=pattern.columns, **plan.arguments
+    )
+    return out
+
+
+def reorder(values: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    out, count = torch.empty_like(values), len(values)
+    sparse_reorder(values.dtype).launch(
+        -(-count // REORDER_TASK), 8 * count, values=values, order=order, out=out, count=count
+    )
+    return out
+
+
+def _reading(x: torch.Tensor, window: Window, shape: Sequence[int], adjoint: bool) -> tuple[Access, dict[str, Any]]:
+    """How a kernel reads the images `x` for a result of `shape`."""
+    arguments = {"x_stride": math.prod(x.shape[1:]), "across": shape[3]}
+    if window.is_pointwise and x.shape[2:] == tuple(shape[2:]):
+        return _PLANES, arguments
+    for name, pair in zip(("cells", "stride", "padding", "dilation"), (x.shape[2:], *window[1:4]), strict=True):
+        arguments |= {f"{name}0": pair[0], f"{name}1": pair[1]}
+    return Access("adjoint" if adjoint else "windows", window.size), arguments
+
+
+def _walking(pattern: Pattern, dtype: torch.dtype, tokens: int, parts: int) -> dict[str, Any]:
+    """The arguments that `Walk` declares, for a multiple of `parts` parts."""
+    plan, sizes = plan_of(pattern), sizes_for(current_target(), dtype)
+    deep = plan.heights[0] > 1 or pattern.density * sizes.depth / 2 < _SHORT_SEGMENT
+    depth, cuts = sizes.depth if deep else sizes.depth // 2, plan.parts(sizes.rows, parts)
+    counts = {"part_count": len(cuts) - 1, "band_count": len(plan.bands) - 1, "panels": -(-tokens // sizes.width)}
+    extents = {"columns": pattern.columns, "tokens": tokens, "depth": depth, "parts": cuts}
+    return plan.arguments | plan.segments(depth) | counts | extents
+
+
+def _panel_launch(
+    pattern: Pattern,
+    dtype: torch.dtype,
+    images: int,
+    tokens: int,
+    reads: Access,
+    writes: Access,
+    activation: str | None,
+    arguments: dict[str, Any],
+) -> Launch:
+    plan, threads = plan_of(pattern), torch.get_num_threads()
+    panels = images * -(-tokens // sizes_for(current_target(), dtype).width)
+    walking = _walking(pattern, dtype, tokens, threads // math.gcd(threads, panels) if panels < 4 * threads else 1)
+    code = sparse_product(dtype, plan.index_dtype, plan.heights, reads, writes, activation)
+    work = (pattern.count + pattern.rows) * images * tokens
+    return Launch(code, panels * walking["part_count"], work, _CHANGING, **walking, **arguments)

@@ -1,0 +1,122 @@
+"""What the product and the sampled product share: the sizes of a panel, the tasks, and the walk over segments."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ....jit import CACHE_LINE, Builder, Index, Pointer, Target, Value, compute_dtype, minimum, round_up
+from ....jit.tiles import Matrix
+from ..plan import BAND_ROWS, LOOK_AHEAD
+from .panels import Planes, Rows, Tokens, Windows
+
+_VECTORS = 8  # two FMAs a cycle, each four cycles long, keep this many sums busy
+
+
+class Sizes(NamedTuple):
+    vectors: int  # across a panel
+    width: int  # the same in tokens
+    depth: int  # the most columns in a slab
+    rows: int  # of results that a task holds
+
+
+def sizes_for(target: Target, dtype: torch.dtype) -> Sizes:
+    """Half of the deepest slab fills L1, and a task's results half of L2."""
+    row_bytes = _VECTORS * target.vector_bytes
+    depth, rows = (
+        round_up(2 * target.l1_bytes // row_bytes, 32),
+        round_up(target.l2_bytes // (2 * row_bytes), BAND_ROWS),
+    )
+    return Sizes(_VECTORS, row_bytes // compute_dtype(dtype).itemsize, depth, rows)
+
+
+class Access(NamedTuple):
+    """How a kernel reads or writes a tensor: as "rows", "planes", "windows", or the "adjoint" of windows."""
+
+    kind: str
+    size: tuple[int, int] = (1, 1)
+
+    def declare(self, k: Builder, name: str, dtype: torch.dtype, tokens: Value, width: int) -> Rows | Planes | Windows:
+        if self.kind in ("rows", "planes"):
+            return (Rows if self.kind == "rows" else Planes)(k, name, dtype, tokens)
+        return Windows(k, name, dtype, self.size, self.kind == "adjoint", width)
+
+
+class Walk:
+    """Declares a plan's arguments."""
+
+    def __init__(self, k: Builder, dtype: torch.dtype, index: torch.dtype, heights: tuple[int, ...]) -> None:
+        self._k, self._heights, self._lanes, self.sizes = k, heights, k.lanes(dtype), sizes_for(k.target, dtype)
+        self._lengths, self._indices = k.pointer("lengths", torch.int32), k.pointer("indices", index)
+        self.bands, self._runs, self._segments, self._parts = (
+            k.pointer(name, torch.int64) for name in ("bands", "runs", "segments", "parts")
+        )
+        self.columns, self.tokens, self.panels, self.part_count, self._band_count, self.depth = (
+            k.integer(name) for name in ("columns", "tokens", "panels", "part_count", "band_count", "depth")
+        )
+
+    def panel(self, number: Value) -> Tokens:
+        """An image's `panels` panels share out its vectors evenly."""
+        vectors, at = (self.tokens + self._lanes - 1) // self._lanes, number % self.panels
+        first, last = (n * vectors // self.panels * self._lanes for n in (at, at + 1))
+        return Tokens(number // self.panels, first, minimum(last, self.tokens) - first)
+
+    def rows(self, part: Value) -> tuple[Value, Value]:
+        """A part's first row, and how many it has."""
+        first = self.bands[self._parts[part]]
+        return first, self.bands[self._parts[part + 1]] - first
+
+    def slabs(self, part: Value, first: Index = 0, step: Index = 1) -> Iterator[tuple[Value, Value]]:
+        """The first column and the size of every `step`th slab, if the part has a nonzero there."""
+        k = self._k
+        with k.loop(self.depth * first, self.columns, self.depth * step) as column:
+            start, stop = (self._run(column, self._parts[part + n])[0] for n in (0, 1))
+            with k.when(stop > start):
+                yield column, minimum(self.columns - column, self.depth)
+
+    def runs(self, part: Value, column: Value) -> Iterator[tuple[Value, "Run"]]:
+        """Each band's first row, with its segments of each height in the slab at `column`."""
+        with self._k.loop(self._parts[part], self._parts[part + 1]) as band:
+            bounds, row = self._run(column, band), self.bands[band]
+            for n, height in enumerate(self._heights):
+                segments = self._segments + bounds[n]
+                yield row, Run(segments, bounds[n + 1] - bounds[n], height, self._lengths + row, self._indices)
+
+    def _run(self, column: Value, band: Value) -> Pointer:
+        return self._runs + (column // self.depth * self._band_count + band) * len(self._heights)
+
+
+class Run(NamedTuple):
+    """Segments of one height in one band."""
+
+    segments: Pointer
+    size: Value
+    height: int
+    lengths: Pointer  # of the band's rows
+    indices: Pointer
+
+    def each(
+        self, k: Builder, values: Pointer, band: Matrix, width: int
+    ) -> Iterator[tuple[Matrix, Value, Pointer, Matrix]]:
+        """Each segment's rows of `band`, its length, its columns, and its `(height, length)` values.
+
+        Segments come in no order that a prefetcher could follow, so this asks for what the next ones will touch.
+        """
+        with k.loop(0, self.size) as n:
+            rows, _, columns, weights = self._at(n + LOOK_AHEAD, values, band)
+            for r in range(self.height):
+                _prefetch(weights.at(r).data, 2 * CACHE_LINE)
+                _prefetch(rows.at(r).data, width * band.data.dtype.itemsize)
+            _prefetch(columns, 2 * CACHE_LINE)
+            yield self._at(n, values, band)
+
+    def _at(self, n: Value, values: Pointer, band: Matrix) -> tuple[Matrix, Value, Pointer, Matrix]:
+        segment = self.segments[n]
+        start, row = segment & 0xFFFFFFFF, segment >> 32 & 0xFFFF
+        weights = Matrix(values + start, self.lengths[row].to(torch.int64))
+        return band.at(row), segment >> 48, self.indices + start, weights
+
+
+def _prefetch(start: Pointer, size: int) -> None:
+    for at in range(0, size, CACHE_LINE):
+        start.prefetch(at // start.dtype.itemsize)

@@ -1,0 +1,295 @@
+"""The sparse layers. Each is a subclass of the stock layer that it stands for."""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import functools
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..kernels import spmm
+from ..kernels.spmm import Pattern
+from ..torch_private import own_parameters
+from .sites import Site, conv1d_class
+from .slot import Frame, Slot, new_parameter, nonzeros
+from .weight import Source, SparseWeight, weight_of
+
+# While this is set, `state_dict` holds each sparse weight as a `SparseWeight`, and builds no dense one.
+keep_sparse = contextvars.ContextVar("keep_sparse", default=False)
+_ACTIVATION_MODULES: dict[Any, Any] = {
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "gelu_tanh": lambda: nn.GELU("tanh"),
+    "silu": nn.SiLU,
+}
+_STILL_FITS = 0.99  # of a pattern's entries: loaded weights that fill this many keep the pattern and the parameter
+
+
+class SparseLayer(nn.Module):
+    """A module some of whose weights are sparse. Its `state_dict` has the stock keys and shapes."""
+
+    _slots: dict[str, Slot]
+
+    def _source(self, name: str) -> Source:
+        slot = self._slots[name]
+        return Source(slot.values(self, name), slot.pattern, slot.frame)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__dict__.get("_slots", ()):
+            return weight_of(self._source(name))
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dict__.get("_slots", ()):
+            super().__setattr__(name, value)
+        elif not isinstance(value, SparseWeight) or value._source.values is not self._source(name).values:
+            raise AttributeError(
+                f"can't replace the {name} of a {type(self).__name__}. Use load_state_dict, or work on to_dense()."
+            )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle can't name a class that was made at run time. Saved models name `_blank`, so it must stay here."""
+        if "_stock" not in vars(type(self)):
+            return super().__reduce_ex__(protocol)
+        return _blank, (_stock_class(self),), self.__getstate__()
+
+    def extra_repr(self) -> str:
+        notes = [super().extra_repr()]
+        for name, slot in self._slots.items():
+            block = "" if slot.pattern.block == (1, 1) else " in {}x{} blocks".format(*slot.pattern.block)
+            notes.append(f"{name}={1 - slot.pattern.density:.1%} sparse{block}")
+        return ", ".join(filter(None, notes))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Any] = {}
+        super()._save_to_state_dict(own, "", keep_vars)
+        for key, tensor in own.items():
+            if (name := key.removesuffix("_values")) in self._slots:
+                source = self._source(name)
+                source = source if keep_vars else source._replace(values=source.values.detach())
+                key, tensor = name, weight_of(source) if keep_sparse.get() or keep_vars else source.whole()
+            destination[prefix + key] = tensor
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, *reports: list[str]
+    ) -> None:
+        (missing, _, errors), state = reports, dict(state)
+        for name, slot in self._slots.items():
+            weight, current = state.pop(prefix + name, None), self._source(name)
+            if weight is None:
+                missing.append(prefix + name)
+            elif not isinstance(weight, torch.Tensor) or weight.shape != slot.frame.shape:
+                found = tuple(weight.shape) if isinstance(weight, torch.Tensor) else type(weight).__name__
+                errors.append(f"size mismatch for {prefix}{name}: got {found}, but the layer has {slot.frame.shape}.")
+            else:
+                assign = metadata.get("assign_to_params_buffers")
+                _take(slot, current, weight.detach() if assign else weight.detach().to(current.values))
+            state[f"{prefix}{name}_values"] = getattr(self, f"{name}_values")
+        super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
+
+    def to_dense(self) -> Any:
+        """The stock layer, with copies of the weights and zeros where they were pruned; then its activation, if any."""
+        if self.__dict__.get("activation"):
+            return nn.Sequential(self._dense_copy(), _ACTIVATION_MODULES[self.activation]()).train(self.training)
+        return self._dense_copy()
+
+    def _dense_copy(self) -> nn.Module:
+        memo: dict[int, Any] = {id(m._slots): {} for m in self.modules() if isinstance(m, SparseLayer)}
+        twin = copy.deepcopy(self, memo)
+        for layer, plain in zip(self.modules(), twin.modules(), strict=True):
+            if isinstance(layer, SparseLayer):
+                plain.__class__ = _stock_class(layer)
+                del vars(plain)["_slots"]
+                for name in layer._slots:
+                    source = layer._source(name)
+                    weight = nn.Parameter(source.whole().detach(), source.values.requires_grad)
+                    _rename_parameter(plain, f"{name}_values", name, weight)
+        return twin
+
+
+def _take(slot: Slot, current: Source, weight: torch.Tensor) -> None:
+    if (weight.dtype, weight.device) == (current.values.dtype, current.values.device):
+        values = current.from_dense(weight)
+        if weight.count_nonzero() == values.count_nonzero() >= _STILL_FITS * slot.pattern.count:
+            current.values.detach().copy_(values)
+            return
+    pattern, values = nonzeros(slot.frame.matrix(weight))
+    slot.fill(pattern, new_parameter(values, pattern, current.values.requires_grad))
+
+
+class _Fused(SparseLayer):
+    """A layer whose product runs without reading `.weight`, and may apply an activation as it stores its results."""
+
+    activation: str | None = None
+
+    def _start_sparse(self, activation: str | None) -> None:
+        """Ends a constructor, whose stock part has drawn a dense weight."""
+        frame = Frame(tuple(self.weight.shape))
+        full = Pattern.of(torch.ones(frame.matrix_shape, dtype=torch.bool, device="cpu"))
+        hold(self, "weight", Slot(frame, full), new_parameter(self.weight.flatten(), full, True))
+        self.activation = _checked_activation(activation)
+
+    def reset_parameters(self) -> None:
+        """Draws new weights as the stock layer does, and keeps the pattern."""
+        if "_slots" not in vars(self):
+            return super().reset_parameters()  # type: ignore[misc]
+        source = self._source("weight")
+        reach = max(source.pattern.columns, 1) ** -0.5
+        with torch.no_grad():
+            source.values.copy_(source.from_dense(source.whole().uniform_(-reach, reach)))
+            if self.bias is not None:
+                self.bias.uniform_(-reach, reach)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", activation={self.activation!r}" if self.activation else "")
+
+
+class SparseLinear(_Fused, nn.Linear):
+    """`nn.Linear` for a pruned weight. `activation` is None, "relu", "gelu", "gelu_tanh" or "silu".
+
+    Make one with `from_dense` or `from_csr`. The constructor's has no zeros until `load_state_dict` brings some.
+    """
+
+    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._start_sparse(activation)
+
+    @classmethod
+    def from_dense(cls, linear: nn.Module, activation: str | None = None) -> Self:
+        """A layer with copies of the nonzero weights and the bias of an `nn.Linear` or of GPT-2's `Conv1D`."""
+        if not isinstance(linear, (nn.Linear, conv1d_class())):
+            raise TypeError(f"from_dense needs an nn.Linear or GPT-2's Conv1D, not a {type(linear).__name__}.")
+        site = Site(linear, "weight")
+        layer = cls._of(*nonzeros(site.matrix(), site.pattern_mask()), linear.bias, activation, site.is_trained)
+        return layer.train(linear.training)
+
+    @classmethod
+    def from_csr(cls, matrix: torch.Tensor, bias: torch.Tensor | None = None, activation: str | None = None) -> Self:
+        """A layer with a copy of an `(outputs, inputs)` CSR tensor. Its stored zeros stay trainable."""
+        if matrix.layout != torch.sparse_csr or matrix.dim() != 2 or not matrix.is_floating_point():
+            raise TypeError(
+                f"from_csr needs a floating CSR matrix, not {matrix.dtype} of {tuple(matrix.shape)} in {matrix.layout}."
+            )
+        if bias is not None and bias.shape != matrix.shape[:1]:
+            raise ValueError(f"the bias must have shape ({len(matrix)},), not {tuple(bias.shape)}.")
+        indices = (x.numpy(force=True) for x in (matrix.crow_indices(), matrix.col_indices()))
+        pattern = Pattern((matrix.size(0), matrix.size(1)), *indices)
+        if matrix.values().shape != (pattern.count,):
+            raise ValueError(f"the matrix has {pattern.count} indices, but values of {tuple(matrix.values().shape)}.")
+        return cls._of(pattern, matrix.values(), bias, activation, True)
+
+    @classmethod
+    def _of(
+        cls, pattern: Pattern, values: torch.Tensor, bias: torch.Tensor | None, activation: str | None, trained: bool
+    ) -> Self:
+        layer: Any = nn.Linear(pattern.columns, pattern.rows, bias is not None, device="meta")
+        return _finish(layer, cls, Frame(pattern.shape), pattern, values, bias, activation, trained)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        slot = self._slots["weight"]
+        return spmm.sparse_linear(input, slot.values(self, "weight"), slot.pattern, self.bias, self.activation)
+
+
+class SparseConv2d(_Fused, nn.Conv2d):
+    """`nn.Conv2d` for a pruned weight, with all of its settings. See `SparseLinear`."""
+
+    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._start_sparse(activation)
+
+    @classmethod
+    def from_dense(cls, conv: nn.Conv2d, activation: str | None = None) -> Self:
+        """A layer with the settings of `conv`, and copies of its nonzero weights and its bias."""
+        if not isinstance(conv, nn.Conv2d):
+            raise TypeError(f"from_dense needs an nn.Conv2d, not a {type(conv).__name__}.")
+        names = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
+        layer = nn.Conv2d(**{name: getattr(conv, name) for name in names.split()}, device="meta")
+        site = Site(conv, "weight")
+        pattern, values = nonzeros(site.matrix(), site.pattern_mask())
+        return _finish(layer, cls, site.frame, pattern, values, conv.bias, activation, site.is_trained).train(
+            conv.training
+        )
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        layer: Any = self
+        slot, (left, right, top, bottom) = self._slots["weight"], self._reversed_padding_repeated_twice
+        if self.padding_mode != "zeros":
+            input, (left, right, top, bottom) = F.pad(input, (left, right, top, bottom), self.padding_mode), (0,) * 4
+        window = spmm.Window(layer.kernel_size, layer.stride, (top, left), layer.dilation, self.groups)
+        values = slot.values(self, "weight")
+        return spmm.conv2d(input, values, slot.pattern, self.bias, window, (bottom, right), self.activation)
+
+
+class _Transposed(SparseLayer):
+    """For GPT-2's `Conv1D`, a linear layer that stores its weight the other way round."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        slot = self._slots["weight"]
+        return spmm.sparse_linear(x, slot.values(self, "weight"), slot.pattern, self.bias, None)
+
+
+@functools.cache
+def sparse_class(stock: Any) -> type[SparseLayer]:
+    """A subclass that has its own `forward` keeps it, and gets its speed through `.weight`."""
+    if stock in (nn.Linear, nn.Conv2d):
+        return SparseLinear if stock is nn.Linear else SparseConv2d
+    bases: tuple[type, ...] = (SparseLayer, stock)
+    if stock.forward is nn.Linear.forward:
+        bases = (SparseLinear, stock)
+    elif issubclass(stock, conv1d_class()) and stock.forward is conv1d_class().forward:
+        bases = (_Transposed, stock)
+    return type(f"Sparse{stock.__name__}", bases, {"_stock": stock, "__module__": __name__})
+
+
+def _stock_class(layer: SparseLayer) -> type[nn.Module]:
+    return getattr(type(layer), "_stock", nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d)
+
+
+def _blank(stock: Any) -> SparseLayer:
+    return object.__new__(sparse_class(stock))
+
+
+def _checked_activation(activation: str | None) -> str | None:
+    if activation not in spmm.ACTIVATIONS:
+        raise ValueError(
+            f"there is no activation {activation!r}. Choose from {', '.join(map(repr, spmm.ACTIVATIONS))}."
+        )
+    return activation
+
+
+def hold(module: nn.Module, name: str, slot: Slot, values: nn.Parameter) -> None:
+    """Puts a sparse weight in the place of the parameter `name`."""
+    _rename_parameter(module, name, f"{name}_values", values)
+    vars(module)["_slots"] = vars(module).get("_slots", {}) | {name: slot}
+    slot.users.append((module, name))
+
+
+def _rename_parameter(module: nn.Module, old: str, new: str, value: nn.Parameter) -> None:
+    """Keeps the order of the parameters, which optimisers' checkpoints rely on."""
+    parameters = own_parameters(module)
+    renamed = {(new if key == old else key): tensor for key, tensor in parameters.items()} | {new: value}
+    parameters.clear()
+    parameters.update(renamed)
+
+
+def _finish(
+    layer: Any,
+    cls: type,
+    frame: Frame,
+    pattern: Pattern,
+    values: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    trained: bool,
+) -> Any:
+    """Turns a stock layer on the meta device into a sparse one."""
+    layer.__class__, layer.activation = cls, _checked_activation(activation)
+    hold(layer, "weight", Slot(frame, pattern), new_parameter(values, pattern, trained))
+    with torch.inference_mode(False):
+        frozen = isinstance(bias, nn.Parameter) and not bias.requires_grad
+        layer.bias = None if bias is None else nn.Parameter(bias.detach().clone(), not frozen)
+    return layer
