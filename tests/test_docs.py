@@ -33,6 +33,16 @@ def test_the_sentiment_example_learns(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_pruning_example_reports_each_sparsity(tmp_path):
+    trees = ["(4 (2 A) (4 (4 wonderful) (2 film)))", "(0 (2 A) (0 (0 dreadful) (2 film)))", "(2 (2 A) (2 film))", ""]
+    for name in ("train.txt", "dev.txt"):
+        (tmp_path / name).write_text("\r\n".join(trees), encoding="utf-8-sig")
+    output = run_example("prune_sentiment.py", tmp_path, tmp_path / "plot.png", "--sparsities=0.3", "--steps=2")
+    assert "100.0% on 2 sentences" in output and "30% sparse: accuracy 100.0%" in output
+    assert Image.open(tmp_path / "plot.png").size == (800, 300)
+
+
+@pytest.mark.slow
 def test_the_embedding_example_puts_like_sentences_together(tmp_path):
     (tmp_path / "in.txt").write_text("A cat sleeps.\n\nThe kitten is asleep on the warm sofa.\nTax rates rose.\n")
     run_example("embed_sentences.py", tmp_path / "in.txt", tmp_path / "out.npy")

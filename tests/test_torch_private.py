@@ -2,6 +2,7 @@
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import gapless as gl
@@ -39,3 +40,24 @@ def test_argument_names_come_from_the_schemas():
 
 def test_torchs_openmp_runtime_is_found_where_it_has_one():
     assert "OpenMP" in threads.runtime_name() or not torch.backends.openmp.is_available()
+
+
+def test_inference_is_plain_only_when_nothing_watches():
+    x, trained = torch.zeros(1), torch.zeros(1, requires_grad=True)
+    assert torch_private.is_plain_inference(x, None) and not torch_private.is_plain_inference(x, trained)
+    with torch.autocast("cpu"):
+        assert not torch_private.is_plain_inference(x)
+
+
+def test_in_place_changes_are_seen():
+    x, y = torch.zeros(1), torch.ones(1)
+    assert torch_private.written_arguments(torch.ops.aten.add_.Tensor, (x, y), {}) == [x]
+    assert torch_private.version_of(x) < torch_private.version_of(x.add_(y))
+
+
+def test_torchs_pruning_is_found_and_forgotten():
+    layer = prune.l1_unstructured(torch.nn.Linear(4, 2), "weight", 0.5)
+    assert torch_private.pruning_mask(layer, "weight").sum() == 4
+    torch_private.forget_pruning(layer, "weight")
+    assert list(torch_private.own_parameters(layer)) == list(layer.state_dict()) == ["weight", "bias"]
+    assert torch_private.parameter_of(layer, "weight") is layer.weight

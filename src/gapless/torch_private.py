@@ -154,6 +154,12 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def parameter_of(module: torch.nn.Module, name: str) -> Any:
+    """`getattr(module, name)`, without the microsecond that a module's `__getattr__` takes."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
 def signatures(op_name: str) -> list[dict[str, Any]]:
     """The argument names and defaults of each overload of an ATen op; none if there is no such op."""
     schemas = torch._C._jit_get_schemas_for_operator(f"aten::{op_name}")

@@ -188,6 +188,13 @@ def test_checkpointing_replays_the_same_dropout(reentrant):
     assert_close(*grads)
 
 
+def test_checkpointing_a_function_that_ends_in_a_kernel():
+    def pooled(x):
+        return (x - x.mean(1, keepdim=True)).softmax(1)
+
+    assert_matches_items(lambda x: checkpoint(pooled, x, use_reentrant=False), randn(SOURCE, WIDTH))
+
+
 def test_nothing_padded_is_allocated():
     class Largest(TorchDispatchMode):
         size = 0

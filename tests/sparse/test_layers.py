@@ -54,6 +54,16 @@ def test_the_cost_model_picks_sparse_only_where_it_pays():
         assert (launches() > before) == sparse
 
 
+@pytest.mark.parametrize("activation", [None, "gelu"])
+@pytest.mark.parametrize("inputs, outputs", [(3, 2), (200, 48), (77, 101)])
+def test_a_mostly_full_layer_on_few_tokens(inputs, outputs, activation):
+    dense = with_zeros(nn.Linear(inputs, outputs), 0.6).requires_grad_(False)
+    layer, after = SparseLinear.from_dense(dense, activation), F.gelu if activation else torch.clone
+    for tokens in (0, 1, 2, 7, 64, 65):
+        x = torch.randn(tokens, inputs + 1)[:, 1:]
+        assert_close(layer(x), after(dense(x)))
+
+
 def test_training_builds_nothing_dense():
     layer, dense = pair(0.05, 1024, 1024, torch.float32)
     x = torch.randn(8, 1024, requires_grad=True)

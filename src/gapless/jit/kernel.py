@@ -13,6 +13,8 @@ from .target import Target, current_target
 
 _CPU = torch.device("cpu")
 _PARALLEL_WORK = 1 << 17  # under this many operations, waking the threads costs more than they save
+_SMALL_SCRATCH = 1 << 14  # bytes: ctypes allocates this much several times faster than torch
+_SmallScratch = ctypes.c_char * _SMALL_SCRATCH
 
 
 class Kernel:
@@ -51,9 +53,12 @@ class Kernel:
     def _start(self, tasks: int, work: float, slots: list[Any]) -> None:
         # One thread or all: libgomp ends and restarts its threads whenever the team's size changes.
         team = torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1
-        start = 0
-        if self._scratch_bytes:
-            scratch = torch.empty(team * self._scratch_bytes + CACHE_LINE, dtype=torch.uint8, device=_CPU)
+        start, size = 0, team * self._scratch_bytes + CACHE_LINE
+        if CACHE_LINE < size <= _SMALL_SCRATCH:
+            small = _SmallScratch()
+            start = round_up(ctypes.addressof(small), CACHE_LINE)
+        elif self._scratch_bytes:
+            scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
             start = round_up(scratch.data_ptr(), CACHE_LINE)
         block = self._block()
         self._layout.pack_into(block, 0, 0, 0, tasks, start, self._scratch_bytes, *slots)

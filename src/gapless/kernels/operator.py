@@ -40,6 +40,17 @@ def require_alike(name: str, **tensors: torch.Tensor) -> None:
         raise TypeError(f"{name} needs one floating dtype and one device, but {found}. Convert with .to().")
 
 
+class _Unpacked:
+    """An autograd context whose saved tensors are read at once. Under checkpointing that runs the user's code again,
+    which must happen while subclasses still have their rules."""
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx, self.saved_tensors = ctx, ctx.saved_tensors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
 class Operator:
     """`torch.ops.gapless.<name>`. Eager calls skip the dispatcher, which would cost more than a small kernel.
 
@@ -62,6 +73,7 @@ class Operator:
             return output
 
         def plain_backward(ctx: Any, *grads: torch.Tensor) -> Any:
+            ctx = _Unpacked(ctx)
             with as_plain_tensors():  # a gradient that passed through user code may be of any subclass
                 return backward(ctx, *(g if type(g) in PLAIN or is_observed() else g.view_as(g) for g in grads))
 

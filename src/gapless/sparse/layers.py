@@ -13,7 +13,7 @@ from torch import nn
 
 from ..kernels import spmm
 from ..kernels.spmm import Pattern
-from ..torch_private import own_parameters
+from ..torch_private import own_parameters, parameter_of
 from .sites import Site, conv1d_class
 from .slot import Frame, Slot, new_parameter, nonzeros
 from .weight import Source, SparseWeight, weight_of
@@ -190,8 +190,8 @@ class SparseLinear(_Fused, nn.Linear):
         return _finish(layer, cls, Frame(pattern.shape), pattern, values, bias, activation, trained)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        slot = self._slots["weight"]
-        return spmm.sparse_linear(input, slot.values(self, "weight"), slot.pattern, self.bias, self.activation)
+        slot, bias = self._slots["weight"], parameter_of(self, "bias")
+        return spmm.sparse_linear(input, slot.values(self, "weight"), slot.pattern, bias, self.activation)
 
 
 class SparseConv2d(_Fused, nn.Conv2d):

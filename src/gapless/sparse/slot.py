@@ -10,7 +10,7 @@ from torch import nn
 
 from ..kernels import spmm
 from ..kernels.spmm import Pattern
-from ..torch_private import is_transformed, own_parameters, version_of
+from ..torch_private import is_transformed, own_parameters, parameter_of, version_of
 
 
 class Frame(NamedTuple):
@@ -41,7 +41,7 @@ class Slot:
 
     def values(self, module: nn.Module, name: str) -> torch.Tensor:
         """Where zeros are stored, this first undoes what an optimiser may have added to them."""
-        values, pattern = getattr(module, f"{name}_values"), self.pattern
+        values, pattern = parameter_of(module, f"{name}_values"), self.pattern
         if pattern.density <= spmm.MOST_COMPACT_DENSITY or torch.compiler.is_compiling() or is_transformed():
             return values
         if type(values) is not nn.Parameter or not pattern.count < values.numel() == pattern.rows * pattern.columns:

@@ -70,8 +70,11 @@ def sparse_linear(
 ) -> torch.Tensor:
     """`activation(F.linear(x, matrix, bias))`"""
     if _is_plain_call(x, values, pattern, bias) and (activation is None or x.dtype != torch.float64):
-        if not _runs_dense(x, x.numel() // pattern.columns, values, pattern):
-            return cpu.linear(x, compact(values, pattern), bias, pattern, activation)
+        tokens, full = x.numel() // pattern.columns, values.numel() > pattern.count
+        if full and tokens <= cpu.FULL_TOKENS and x.dtype == torch.float32:
+            return cpu.linear(x, values, bias, pattern, activation)
+        if not _runs_dense(x, tokens, values, pattern):
+            return cpu.linear(x, compact(values, pattern) if full else values, bias, pattern, activation)
         return ACTIVATIONS[activation](F.linear(x, dense(values, pattern), bias))
     if not x.is_nested and (not x.dim() or x.size(-1) != pattern.columns):
         raise ValueError(
@@ -129,7 +132,7 @@ def _is_plain_call(x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias
         and x.shape[-1:] == (pattern.columns,)
         and pattern.columns > 0
         and values.is_contiguous()
-        and values.dim() == 1
+        and values.shape in ((pattern.count,), (pattern.rows * pattern.columns,))
         and (bias is None or (bias.dtype == x.dtype and bias.shape == (pattern.rows,) and bias.is_contiguous()))
     )
 

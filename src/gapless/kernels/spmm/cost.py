@@ -1,6 +1,6 @@
 """Whether a product is faster sparse or dense. It is an estimate, not a timing, so that a run repeats bit for bit.
 
-Costs are in cycles of one core, fitted on Zen 3. Those of the matrix units come from the makers' peak rates.
+Costs are in cycles of one core, fitted on Zen 3 and Zen 4. Those of the matrix units come from the makers' peak rates.
 """
 
 import torch
@@ -15,8 +15,9 @@ from .plan import plan_of
 MOST_COMPACT_DENSITY = 0.35
 
 _DENSE_FMA, _DENSE_BYTE = 0.7, 0.06
+_DENSE_FMA_ZEN_512 = 1.2  # MKL, which torch calls, reaches two thirds of the peak there
 _SPARSE_FMA = {1: 1.3, 2: 1.05, 4: 0.9}  # by the height of a group
-_SPARSE_VALUE, _TRANSPOSE, _MOVE = 1.0, 4.0, 1.0
+_SPARSE_VALUE, _TRANSPOSE, _MOVE = 1.0, 4.0, 3.0
 _HALF_RATES = {  # of torch's dense product over fp32's, with the best instructions that the CPU has
     torch.bfloat16: {"amx-bf16": 7.0, "avx512bf16": 2.0, "bf16": 2.0, "avx512bw": 0.7},
     torch.float16: {"amx-fp16": 7.0, "avx512fp16": 1.0, "fullfp16": 2.0},
@@ -26,10 +27,12 @@ _EMULATED_RATE = 0.2
 
 def prefers_dense(pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dense: bool, groups: int = 1) -> bool:
     """Counts the move between the two forms, where the values are stored in the other one."""
-    lanes, cells = current_target().vector_bytes // compute_dtype(dtype).itemsize, pattern.rows * pattern.columns
+    target = current_target()
+    dense_fma = _DENSE_FMA_ZEN_512 if target.name == "avx512" and target.tuned_for.startswith("znver") else _DENSE_FMA
+    lanes, cells = target.vector_bytes // compute_dtype(dtype).itemsize, pattern.rows * pattern.columns
     rates = _HALF_RATES.get(dtype)
     rate = max((rates[name] for name in host_features() & set(rates)), default=_EMULATED_RATE) if rates else 1.0
-    dense = cells * max(tokens / lanes * _DENSE_FMA / rate, dtype.itemsize * _DENSE_BYTE)
+    dense = cells * max(tokens / lanes * dense_fma / rate, dtype.itemsize * _DENSE_BYTE)
     vectors, fma = -(-tokens // lanes), _SPARSE_FMA[plan_of(pattern).heights[0]]
     sparse = pattern.count * max(_SPARSE_VALUE, vectors * fma if tokens > 1 else 0)
     sparse += (tokens > 1) * vectors * (pattern.rows + groups * pattern.columns) * _TRANSPOSE

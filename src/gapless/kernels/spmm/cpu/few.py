@@ -39,7 +39,7 @@ def sparse_product_of_one(
     k: Builder, dtype: torch.dtype, index: torch.dtype, heights: tuple[int, ...], width: int, activation: str | None
 ) -> None:
     """Nonzeros lie along the lanes. Columns come in runs of `width`, each of which is one load of activations."""
-    groups, lanes = _Groups(k, dtype, index, heights), k.lanes(dtype)
+    groups, lanes = _Groups(k, dtype, index, heights), min(k.lanes(dtype), 8)  # more would lengthen a row's tail
     x, out = k.pointer("x", compute_dtype(dtype)), k.pointer("out", dtype)
     sums = k.scratch(compute_dtype(dtype), BAND_ROWS)
 
@@ -50,16 +50,16 @@ def sparse_product_of_one(
     with k.tasks() as band:
         first, rows = groups.rows(band)
         for row, height, length, columns, weights in groups.each(band):
-            totals = [k.variable(k.vector(0, dtype)) for _ in range(height)]
+            totals = [k.variable(k.value(0, x.dtype, lanes)) for _ in range(height)]
             for at, count in k.strips(length, lanes):
                 found = features(columns + at)  # past a row's end are the next row's columns, which are in range
                 found = found if count is None else where(k.first_lanes(count, lanes), found, 0)
                 for r, total in enumerate(totals):
-                    total.fma(weights.at(r).data.load(at, count), found)
+                    total.fma(weights.at(r).data.load(at, count, lanes), found)
             for r, total in enumerate(totals):
                 sums[row - first + r] = total.get().reduce(Value.__add__) + bias_of(k, groups.bias, row + r)
         for at, count in k.strips(rows, lanes):
-            out.store(first + at, ACTIVATIONS[activation](sums.load(at, count)), count)
+            out.store(first + at, ACTIVATIONS[activation](sums.load(at, count, lanes)), count)
 
 
 @kernel

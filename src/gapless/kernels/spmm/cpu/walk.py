@@ -11,6 +11,7 @@ from ..plan import BAND_ROWS, LOOK_AHEAD
 from .panels import Planes, Rows, Tokens, Windows
 
 _VECTORS = 8  # two FMAs a cycle, each four cycles long, keep this many sums busy
+_ROW_BYTES = 256  # a wider panel leaves room in L1 for so few columns that segments get short
 
 
 class Sizes(NamedTuple):
@@ -22,12 +23,12 @@ class Sizes(NamedTuple):
 
 def sizes_for(target: Target, dtype: torch.dtype) -> Sizes:
     """Half of the deepest slab fills L1, and a task's results half of L2."""
-    row_bytes = _VECTORS * target.vector_bytes
+    row_bytes = min(_VECTORS * target.vector_bytes, _ROW_BYTES)
     depth, rows = (
         round_up(2 * target.l1_bytes // row_bytes, 32),
         round_up(target.l2_bytes // (2 * row_bytes), BAND_ROWS),
     )
-    return Sizes(_VECTORS, row_bytes // compute_dtype(dtype).itemsize, depth, rows)
+    return Sizes(row_bytes // target.vector_bytes, row_bytes // compute_dtype(dtype).itemsize, depth, rows)
 
 
 class Access(NamedTuple):
