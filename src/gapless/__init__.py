@@ -1,6 +1,6 @@
-"""Never compute on zeros. The names here and in `sparse` are the public API; other submodules are internal."""
+"""Never compute on zeros. The names here, in `sparse` and in `equivariant` are the public API."""
 
-from . import sparse
+from . import equivariant, sparse
 from .adapters import accelerate
 from .kernels.operator import SlowPathWarning
 from .ragged import RaggedTensor, TokenBatchSampler, collate, from_packed, from_padded, pack, register_collate
@@ -12,6 +12,7 @@ __all__ = [
     "TokenBatchSampler",
     "accelerate",
     "collate",
+    "equivariant",
     "from_packed",
     "from_padded",
     "pack",

@@ -14,6 +14,7 @@ from torch.utils.data._utils import collate
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NO_OVERRIDE = torch._C._disabled_torch_function_impl
 # Inside this context a RaggedTensor is its packed values.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 # TransformerEncoder asks this before it converts a batch to torch's own nested tensor.
@@ -55,9 +56,30 @@ def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
     return not (torch._C._is_any_autocast_enabled() or is_transformed() or is_observed())
 
 
+def overrides_ops(x: object) -> bool:
+    """Whether its own class will take a call. `has_torch_function` is also true for any tensor while a mode is on."""
+    handler = getattr(type(x), "__torch_function__", _NO_OVERRIDE)
+    return handler is not _NO_OVERRIDE and torch._C._is_torch_function_enabled()
+
+
 def is_backward_formula(op: object) -> bool:
     """Whether `op` is an ATen op that a dispatch mode is passing on from autograd's own backward pass."""
     return isinstance(op, torch._ops.OpOverload) and torch._C._current_graph_task_id() != -1
+
+
+def needed_gradients(ctx: Any, count: int) -> list[bool]:
+    """Which of a node's last `count` inputs, all tensors, the running backward pass needs a gradient for.
+
+    `needs_input_grad` is also true for parameters when `autograd.grad` asks only for forces.
+    """
+
+    def is_needed(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # for a leaf that `autograd.grad` was asked for
+            return True
+
+    return [is_needed(node) for node, _ in ctx.next_functions[-count:]]
 
 
 def only_inlined(function: Function) -> Function:

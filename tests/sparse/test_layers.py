@@ -317,3 +317,11 @@ def test_convolution_paddings_and_shapes(dtype, tolerance):
 def test_a_convolution_of_ragged_images():
     dense = with_zeros(nn.Conv2d(3, 4, 3, dtype=torch.float64))
     assert_matches_items(SparseConv2d.from_dense(dense), randn([(3, 5, 6), (3, 8, 4)]), alone=dense, ragged_dims=(1, 2))
+
+
+@pytest.mark.slow
+def test_an_exported_program_holds_its_pattern():
+    model = gl.sparse.prune(nn.Sequential(nn.Conv2d(8, 16, 3), nn.Flatten(), nn.Linear(64, 9)), 0.8)
+    x = torch.randn(3, 8, 4, 4)
+    torch.export.save(torch.export.export(model, (x,)), file := io.BytesIO())
+    assert_close(torch.export.load(file).module()(x), model(x))

@@ -6,14 +6,15 @@ from typing import TypeVar
 from torch import nn
 
 from ..sparse.convert import sparsify
-from . import transformers
+from . import e3nn, mace, nequip, sevennet, transformers
 from .trial import Unsupported
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model) -> Model:
-    """Makes `model` skip its pruned weights and, if it is a Hugging Face model, its padding. Works in place.
+    """Makes `model` skip its pruned weights, the zeros of its e3nn tensor products, and a Hugging Face model's
+    padding. Works in place.
 
     Calls, outputs and `state_dict` stay as they were, except that outputs are zero at padded positions.
     Pruned layers get new parameters, so create the optimiser afterwards.
@@ -22,17 +23,20 @@ def accelerate(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate needs a torch.nn.Module, not a {type(model).__name__}.")
-    pruned, found = sparsify(model), list(transformers.find(model))
-    if not found and not pruned:
+    changed, found = sparsify(model) + e3nn.adapt(model), list(transformers.find(model))
+    for potential in (mace, nequip, sevennet):
+        potential.adapt(model)
+    if not found and not changed:
         _explain(
             model,
-            "it holds no Hugging Face model and no pruned layer. To skip padding, pass it a batch from gapless.pack",
+            "it holds no Hugging Face model, pruned layer or e3nn tensor product to speed up. To skip padding, pass it "
+            "a batch from gapless.pack",
         )
     for part in found:
         try:
             transformers.adapt(part)
         except Unsupported as reason:
-            if not pruned:
+            if not changed:
                 _explain(part, str(reason))
             elif transformers.takes_padding(part):
                 warnings.warn(f"gapless left the padding of {type(part).__name__} as it was: {reason}.", stacklevel=2)

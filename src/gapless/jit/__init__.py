@@ -3,7 +3,7 @@
 from .builder import CACHE_LINE, Builder, round_up, routine
 from .cache import cache_folder
 from .halves import compute_dtype
-from .kernel import Kernel, Launch, kernel, loaded_kernels
+from .kernel import Kernel, Launch, described_kernel, kernel, loaded_kernels
 from .maths import exp, gelu
 from .pointer import Pointer
 from .target import Target, current_target, runnable_targets
@@ -11,6 +11,6 @@ from .values import Index, Value, Variable, fma, join, maximum, minimum, where
 
 __all__ = [
     "CACHE_LINE", "Builder", "Index", "Kernel", "Launch", "Pointer", "Target", "Value", "Variable", "cache_folder",
-    "compute_dtype", "current_target", "exp", "fma", "gelu", "join", "kernel", "loaded_kernels", "maximum", "minimum",
-    "round_up", "routine", "runnable_targets", "where",
+    "compute_dtype", "current_target", "described_kernel", "exp", "fma", "gelu", "join", "kernel", "loaded_kernels",
+    "maximum", "minimum", "round_up", "routine", "runnable_targets", "where",
 ]  # fmt: skip

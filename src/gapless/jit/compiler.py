@@ -18,15 +18,29 @@ _PIPELINE = "O2, no vectoriser"  # part of the cache key: change it together wit
 _engines: list[llvm.ExecutionEngine] = []  # an engine owns its code, and kernels live as long as the process
 
 
-def load(name: str, source: str, target: Target) -> int:
-    """The address of function `name` in the module `source`, compiled or read from the cache."""
-    key = cache.key_for(source, repr(target), str(llvm.llvm_version_info), _PIPELINE)
+def cache_key(source: str, target: Target) -> str:
+    return cache.key_for(source, repr(target), str(llvm.llvm_version_info), _PIPELINE)
+
+
+def object_code(source: str, target: Target) -> bytes:
+    """The module `source`, compiled or read from the cache."""
+    key = cache_key(source, target)
+    code = cache.read(key)
+    if code is None:
+        code = compiled(source, target)
+        cache.write(key, code)
+    return code
+
+
+def compiled(source: str, target: Target) -> bytes:
     with lock:
-        code = cache.read(key)
-        if code is None:
-            machine = _machine(target)
-            code = machine.emit_object(_optimised(source, machine))
-            cache.write(key, code)
+        machine = _machine(target)
+        return machine.emit_object(_optimised(source, machine))
+
+
+def load(name: str, code: bytes, target: Target) -> int:
+    """The address of function `name` in the object code."""
+    with lock:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()

@@ -1,14 +1,17 @@
 """From a Python function that describes a kernel to something that can be launched."""
 
 import ctypes
+import functools
+import json
 import struct
 from collections.abc import Callable, Hashable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from . import compiler, threads
-from .builder import CACHE_LINE, HEADER, Builder, round_up
+from . import cache, compiler, threads
+from .builder import CACHE_LINE, HEADER, Argument, Builder, round_up
 from .target import Target, current_target
 
 _CPU = torch.device("cpu")
@@ -17,17 +20,24 @@ _SMALL_SCRATCH = 1 << 14  # bytes: ctypes allocates this much several times fast
 _SmallScratch = ctypes.c_char * _SMALL_SCRATCH
 
 
+class _Built(NamedTuple):
+    symbol: str
+    arguments: list[Argument]
+    scratch_bytes: int
+    code: bytes
+
+
 class Kernel:
     """Machine code for one specialisation. It trusts its arguments: the operator checks them first."""
 
-    def __init__(self, name: str, k: Builder) -> None:
-        self.name, self.target = name, k.target
+    def __init__(self, name: str, target: Target, built: _Built) -> None:
+        self.name, self.target = name, target
         self.launches = 0
-        self._arguments, self._scratch_bytes = k.arguments, k.scratch_bytes
-        codes = "".join("d" if a.dtype.is_floating_point and not a.is_pointer else "q" for a in k.arguments)
+        self._arguments, self._scratch_bytes = built.arguments, built.scratch_bytes
+        codes = "".join("d" if a.dtype.is_floating_point and not a.is_pointer else "q" for a in built.arguments)
         self._layout = struct.Struct("q" * len(HEADER) + codes)
         self._block = ctypes.c_int64 * (len(HEADER) + len(codes))
-        self._entry = threads.Entry(compiler.load(k.module.name, k.finish(), k.target))
+        self._entry = threads.Entry(compiler.load(built.symbol, built.code, target))
 
     def launch(self, tasks: int, work: float, /, **arguments: Any) -> None:
         """Runs `tasks` tasks, of about `work` arithmetic operations in all, with arguments by name."""
@@ -97,7 +107,7 @@ class Generator:
             with compiler.lock:
                 if key not in _kernels:
                     name = f"{self._body.__name__}({', '.join(map(str, constants))})"
-                    _kernels[key] = Kernel(name, self._write(current_target(), constants))
+                    _kernels[key] = Kernel(name, current_target(), self._build(current_target(), constants))
         return _kernels[key]
 
     def assembly(self, *constants: Hashable, target: Target | None = None) -> str:
@@ -105,14 +115,51 @@ class Generator:
         k = self._write(target or current_target(), constants)
         return compiler.assembly(k.finish(), k.target)
 
+    def _build(self, target: Target, constants: tuple[Hashable, ...]) -> _Built:
+        k = self._write(target, constants)
+        return _Built(k.module.name, k.arguments, k.scratch_bytes, compiler.object_code(k.finish(), target))
+
     def _write(self, target: Target, constants: tuple[Hashable, ...]) -> Builder:
         k = Builder(f"gapless_{self._body.__name__}", target)
         self._body(k, *constants)
         return k
 
 
+class DescribedGenerator(Generator):
+    """For a kernel whose IR takes long to write. The cache finds it by its constants and by the source of gapless's
+    generators, so the constants' `repr` must tell all that the code depends on."""
+
+    def _build(self, target: Target, constants: tuple[Hashable, ...]) -> _Built:
+        sources = _sources(Path(self._body.__code__.co_filename).parents[1])
+        if not sources:
+            return super()._build(target, constants)
+        key = compiler.cache_key(f"{self._body.__name__}{constants!r}{sources}", target)
+        if entry := cache.read(key):
+            header, _, code = entry.partition(b"\n")
+            symbol, described, scratch_bytes = json.loads(header)
+            arguments = [Argument(name, getattr(torch, dtype), is_pointer) for name, dtype, is_pointer in described]
+            return _Built(symbol, arguments, scratch_bytes, code)
+        k = self._write(target, constants)
+        built = _Built(k.module.name, k.arguments, k.scratch_bytes, compiler.compiled(k.finish(), target))
+        header_text = json.dumps(built[:-1], default=lambda dtype: str(dtype).removeprefix("torch."))
+        cache.write(key, header_text.encode() + b"\n" + built.code)
+        return built
+
+
+@functools.cache
+def _sources(operator: Path) -> str:
+    """A digest of an operator's folder and of this one; empty where there is no source, as in a zip file."""
+    try:
+        texts = [
+            [file.read_text("utf-8") for file in sorted(f.rglob("*.py"))] for f in (operator, Path(__file__).parent)
+        ]
+    except (OSError, UnicodeError):
+        return ""
+    return cache.key_for(*texts[0], *texts[1]) if all(texts) else ""
+
+
 _kernels: dict[tuple[Generator, str, tuple[Hashable, ...]], Kernel] = {}
-kernel = Generator  # as a decorator
+kernel, described_kernel = Generator, DescribedGenerator  # as decorators
 
 
 def loaded_kernels() -> list[Kernel]:

@@ -4,4 +4,4 @@ In each folder, `__init__.py` checks arguments and defines gradients, `reference
 in plain torch, and `cpu.py` generates the kernels.
 """
 
-from . import spmm  # noqa: F401  (tags its per-token operators before `ragged` reads the tags)
+from . import contraction, spmm  # noqa: F401  (they tag their per-token operators before `ragged` reads the tags)

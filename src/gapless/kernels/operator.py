@@ -2,12 +2,20 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 
-from ..torch_private import PLAIN, Function, as_plain_tensors, is_observed, is_transformed
+from ..torch_private import (
+    PLAIN,
+    Function,
+    as_plain_tensors,
+    is_observed,
+    is_transformed,
+    needed_gradients,
+    overrides_ops,
+)
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _library = torch.library.Library("gapless", "DEF")
@@ -51,6 +59,24 @@ class _Unpacked:
         return getattr(self._ctx, name)
 
 
+def _as_plain(backward: Callable[..., Any], ctx: Any, *grads: Any) -> Any:
+    """A gradient that passed through user code may be of any subclass."""
+    ctx = _Unpacked(ctx)
+    with as_plain_tensors():
+        return backward(ctx, *(g if g is None or type(g) in PLAIN or is_observed() else g.view_as(g) for g in grads))
+
+
+def _is_tracked(arguments: Sequence[Any]) -> bool | None:
+    """Whether autograd must record a call; None if a tensor needs the dispatcher."""
+    tracked = False
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            if type(argument) not in PLAIN or argument.is_neg() or argument.is_meta:
+                return None
+            tracked = tracked or argument.requires_grad
+    return tracked and torch.is_grad_enabled()
+
+
 class Operator:
     """`torch.ops.gapless.<name>`. Eager calls skip the dispatcher, which would cost more than a small kernel.
 
@@ -73,9 +99,7 @@ class Operator:
             return output
 
         def plain_backward(ctx: Any, *grads: torch.Tensor) -> Any:
-            ctx = _Unpacked(ctx)
-            with as_plain_tensors():  # a gradient that passed through user code may be of any subclass
-                return backward(ctx, *(g if type(g) in PLAIN or is_observed() else g.view_as(g) for g in grads))
+            return _as_plain(backward, ctx, *grads)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(plain_backward)}
         self._function = type(f"gapless_{self._name}", (torch.autograd.Function,), methods)
@@ -88,20 +112,58 @@ class Operator:
         self.differentiate(lambda ctx, inputs, output: None, backward)
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or is_observed():
+        tracked = None if torch.compiler.is_compiling() or is_observed() else _is_tracked(arguments)
+        if tracked is None:
             return self._registered(*arguments)
-        tracked = False
-        for argument in arguments:
-            if isinstance(argument, torch.Tensor):
-                if type(argument) not in PLAIN or argument.is_neg():
-                    return self._registered(*arguments)
-                tracked = tracked or argument.requires_grad
-        if tracked and self._function and torch.is_grad_enabled():
-            return self._function.apply(*arguments)
-        return self._run(*arguments)
+        return self._function.apply(*arguments) if tracked and self._function else self._run(*arguments)
+
+
+class ListOperator(Operator):
+    """An operator whose last argument and result are lists of tensors. Only that argument has gradients.
+
+    `backward(ctx, grads, wanted)` returns those. A grad is None for a result that was not used.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        save: Callable[..., None],
+        backward: Callable[[Any, Sequence[Any], Sequence[bool]], list[Any]],
+    ) -> None:
+        super().__init__(schema, run, fake)
+        fixed = schema.count(",")
+
+        def forward(ctx: Any, *flat: Any) -> Any:
+            inputs = (*flat[:fixed], list(flat[fixed:]))
+            output = run(*inputs)
+            ctx.set_materialize_grads(False)
+            save(ctx, inputs, output)
+            return tuple(output)
+
+        def eager_backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            wanted = needed_gradients(ctx, len(ctx.needs_input_grad) - fixed)
+            return *[None] * fixed, *_as_plain(lambda ctx, *grads: backward(ctx, grads, wanted), ctx, *grads)
+
+        def traced_backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
+            wanted = ctx.needs_input_grad[fixed]
+            return *[None] * fixed, _as_plain(lambda ctx, *grads: backward(ctx, grads, wanted), ctx, *grads)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(eager_backward)}
+        self._function = type(f"gapless_{self._name}", (torch.autograd.Function,), methods)
+        torch.library.register_autograd(self._registered, traced_backward, setup_context=save, lib=_library)
+
+    def __call__(self, *arguments: Any) -> Any:
+        flat = (*arguments[:-1], *arguments[-1])
+        tracked = None if torch.compiler.is_compiling() or is_observed() else _is_tracked(flat)
+        if tracked is None:
+            return self._registered(*arguments)
+        return self._function.apply(*flat) if tracked else self._run(*arguments)
 
 
 PER_TOKEN: list[Callable[..., Any]] = []
+PER_TOKEN_OF_ALL: list[Callable[..., Any]] = []
 
 
 def per_token(function: Function) -> Function:
@@ -112,11 +174,25 @@ def per_token(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(x: Any, *args: Any) -> Any:
-        if type(x) not in PLAIN and torch.overrides.has_torch_function((x,)):
+        if type(x) not in PLAIN and overrides_ops(x):
             return x.__torch_function__(call, (type(x),), (x, *args), {})
         return function(x, *args)
 
     PER_TOKEN.append(call)
+    return cast(Function, call)
+
+
+def per_token_of_all(function: Function) -> Function:
+    """The same for a function whose positional arguments are all tensors, with leading dims that broadcast."""
+
+    @functools.wraps(function)
+    def call(*tensors: Any, **options: Any) -> Any:
+        for x in tensors:
+            if type(x) not in PLAIN and overrides_ops(x):
+                return x.__torch_function__(call, (type(x),), tensors, options)
+        return function(*tensors, **options)
+
+    PER_TOKEN_OF_ALL.append(call)
     return cast(Function, call)
 
 

@@ -48,7 +48,7 @@ class Slot:
             return values
         if (state := (id(values), version_of(values))) != self._cleared and not values.is_meta:
             with torch.inference_mode(values.is_inference()):
-                values.data.masked_fill_(~spmm.mask_of(pattern, values.device), 0)
+                values.data.masked_fill_(~spmm.mask_of(pattern, values.device, self._cleared is not None), 0)
             self._cleared = state
         return values
 

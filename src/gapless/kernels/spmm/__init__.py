@@ -9,7 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ...torch_private import is_plain_inference, is_transformed
+from ...torch_private import is_plain_inference, is_transformed, overrides_ops
 from ..operator import FLOATS, cast_as_autocast, needs_reference, per_token
 from . import cpu, operators, reference
 from .cost import MOST_COMPACT_DENSITY, prefers_dense
@@ -57,8 +57,10 @@ def dense(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     return values.view(pattern.shape)
 
 
-def mask_of(pattern: Pattern, device: torch.device) -> torch.Tensor:
-    """The pattern as flat booleans."""
+def mask_of(pattern: Pattern, device: torch.device, keep: bool = False) -> torch.Tensor:
+    """The pattern as flat booleans. `keep` caches them, for what needs them at every step of training."""
+    if keep:
+        return pattern.derive(("mask", device), lambda: mask_of(pattern, device))
     with torch.inference_mode(False):
         mask = torch.zeros(pattern.rows * pattern.columns, dtype=torch.bool, device=device)
         return mask.index_fill_(0, pattern.places().to(device), True)
@@ -105,7 +107,7 @@ def conv2d(
         )
     if x.dim() == 3:
         return conv2d(x[None], values, pattern, bias, window, after, activation)[0]
-    if not (_needs_dense(x) or (type(x) is not torch.Tensor and torch.overrides.has_torch_function((x,)))):
+    if not (_needs_dense(x) or (type(x) is not torch.Tensor and overrides_ops(x))):
         x, values, bias = cast_as_autocast(x, values, bias)
         height, width = (
             (x.size(2 + n) + window.padding[n] + after[n] - window.dilation[n] * (window.size[n] - 1) - 1)
@@ -169,7 +171,7 @@ def _product(
 
 def _masking_gradient(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     """The same values, whose zeros get no gradient."""
-    mask = pattern.derive(("mask", values.device), lambda: mask_of(pattern, values.device))
+    mask = mask_of(pattern, values.device, keep=True)
     values = values.view_as(values)
     values.register_hook(lambda grad: None if grad is None else grad.where(mask, 0))
     return values

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...kernels.operator import PER_TOKEN
+from ...kernels.operator import PER_TOKEN, PER_TOKEN_OF_ALL
 from ...torch_private import PLAIN, as_plain_tensors
+from ..align import align
 from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC, Form
 from ..tensor import RaggedTensor, mark, marked, stored
@@ -41,6 +42,16 @@ def tagged(op: Op, x: RaggedTensor, *args: Any) -> Any:
     if not x._form.static_tail:
         return on_tail(op, x, 1, *args)
     return mark(op(stored(x), *args), x._form)
+
+
+@rule(*PER_TOKEN_OF_ALL)
+def tagged_of_all(op: Op, *tensors: torch.Tensor, **options: Any) -> Any:
+    form, operands = align(op.__name__, tensors)
+    if not form.static_tail:
+        return NotImplemented
+    return mark(
+        op(*(x if x.dim() == 1 else found for x, found in zip(tensors, operands, strict=True)), **options), form
+    )
 
 
 @rule(F.linear)

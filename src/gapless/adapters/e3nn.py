@@ -1,0 +1,48 @@
+"""Gives e3nn's tensor products gapless's kernels. Each module keeps its class, parameters, hooks and keys."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..equivariant.product import runner_from_e3nn
+from ..equivariant.runner import RUNNER, Runner
+
+
+def instances(model: nn.Module, module: str, name: str) -> Iterator[Any]:
+    """The parts of a model that are of a class in another package. It can hold one only if that has been imported."""
+    kind = getattr(sys.modules.get(module), name, ())
+    return iter([part for part in model.modules() if isinstance(part, kind)])
+
+
+def adapt(model: nn.Module) -> int:
+    """Returns how many of the model's products then run on gapless's kernels."""
+    products = list(instances(model, "e3nn.o3", "TensorProduct"))
+    for product in products:
+        if not is_adapted(product):
+            try:
+                _replace_runner(product)
+            except ValueError as reason:
+                warnings.warn(f"gapless left {product} as it was: {reason}", stacklevel=3)
+    return sum(map(is_adapted, products))
+
+
+def is_adapted(product: Any) -> bool:
+    return isinstance(getattr(product, RUNNER, None), Runner)
+
+
+def _replace_runner(product: Any) -> None:
+    if not product.output_mask.is_cpu:
+        raise ValueError(f"it has no tensor product kernel for {product.output_mask.device.type} tensors.")
+    setattr(product, RUNNER, runner_from_e3nn(product).train(product.training))
+    # e3nn pickles the submodules in this list as TorchScript.
+    product.__codegen__ = [name for name in product.__codegen__ if name != RUNNER]
+
+
+def convolve(
+    product: Any, x: torch.Tensor, y: torch.Tensor, weight: Any, senders: torch.Tensor, receivers: torch.Tensor
+) -> torch.Tensor:
+    return getattr(product, RUNNER).convolve(x, y, product.weight if weight is None else weight, senders, receivers)

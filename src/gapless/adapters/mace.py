@@ -1,0 +1,54 @@
+"""Fuses MACE's convolutions and symmetric contractions. Saved models name the public functions, so they must stay."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..equivariant.symmetric import symmetric_text
+from ..kernels.contraction import contract
+from .e3nn import convolve, instances, is_adapted
+
+_FUSED = "conv_fusion"  # a block that has this attribute hands its product the nodes and the edge index
+
+
+def adapt(model: nn.Module) -> None:
+    for block in instances(model, "mace.modules.blocks", "InteractionBlock"):
+        if _can_fuse(block) and not hasattr(block, _FUSED) and is_adapted(getattr(block, "conv_tp", None)):
+            setattr(block, _FUSED, True)
+            block.conv_tp.forward = functools.partial(convolve_edges, block.conv_tp)
+    for layer in instances(model, "mace.modules.symmetric_contraction", "SymmetricContraction"):
+        stock = type(layer).forward.__qualname__ == "SymmetricContraction.forward" and "forward" not in vars(layer)
+        if stock and len(layer.contractions) and all(parameter.is_cpu for parameter in layer.parameters()):
+            lower(layer)
+            layer.register_load_state_dict_post_hook(lower)
+            layer.forward = functools.partial(contract_symmetrically, layer)
+
+
+def _can_fuse(block: Any) -> bool:
+    """Whether its `forward` looks for the attribute."""
+    return _FUSED in inspect.unwrap(type(block).forward).__code__.co_consts
+
+
+def convolve_edges(
+    product: Any, x: torch.Tensor, y: torch.Tensor, weight: torch.Tensor, edge_index: torch.Tensor
+) -> torch.Tensor:
+    return convolve(product, x, y, weight, edge_index[0], edge_index[1])
+
+
+def lower(layer: Any, _: object = None) -> None:
+    """Reads the layer's coefficients, from the highest power down, as its weights are ordered."""
+    outputs = []
+    for part in layer.contractions:
+        powers = {power: part.U_tensors(power) for power in range(part.correlation, 0, -1)}
+        outputs.append([dense if dense.dim() == power + 2 else dense[None] for power, dense in powers.items()])
+    first = layer.contractions[0]
+    layer._gapless_text = symmetric_text(outputs, first.num_features, first.coupling_irreps.dim)
+
+
+def contract_symmetrically(layer: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """`x` is `(nodes, channels, components)`, and `y` says which element each node is."""
+    weights = torch.cat([w.flatten(1) for part in layer.contractions for w in (part.weights_max, *part.weights)], 1)
+    return contract(layer._gapless_text, [x.flatten(1), (y @ weights).to(x.dtype)])[0]

@@ -1,0 +1,28 @@
+"""Fuses NequIP's convolutions. Saved models name `forward`, so it must stay here."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from .e3nn import convolve, instances, is_adapted
+
+_MODULE, _CLASS = "nequip.nn._tp_scatter_base", "TensorProductScatter"
+
+
+def adapt(model: nn.Module) -> None:
+    for layer in instances(model, _MODULE, _CLASS):
+        if type(layer).forward.__qualname__ == f"{_CLASS}.forward" and is_adapted(layer.tp):
+            layer.forward = functools.partial(forward, layer)
+
+
+def forward(
+    layer: Any,
+    x: torch.Tensor,
+    edge_attr: torch.Tensor,
+    edge_weight: torch.Tensor,
+    edge_dst: torch.Tensor,
+    edge_src: torch.Tensor,
+) -> torch.Tensor:
+    return convolve(layer.tp, x, edge_attr, edge_weight, edge_src, edge_dst)

@@ -1,0 +1,18 @@
+"""Fuses SevenNet's convolutions, through the class that the package has for fused kernels."""
+
+import functools
+import sys
+
+from torch import nn
+
+from .e3nn import convolve, instances, is_adapted
+
+_MODULE = "sevenn.nn.convolution"
+
+
+def adapt(model: nn.Module) -> None:
+    fused = getattr(sys.modules.get(_MODULE), "IrrepsScatterGatterFusedConvolution", None)
+    for layer in instances(model, _MODULE, "IrrepsConvolution"):
+        if fused and type(layer) is sys.modules[_MODULE].IrrepsConvolution and is_adapted(layer.convolution):
+            layer.__class__, layer._out_dim = fused, layer.convolution.irreps_out.dim
+            layer.convolution.forward = functools.partial(convolve, layer.convolution)

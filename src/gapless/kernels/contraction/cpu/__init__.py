@@ -1,0 +1,101 @@
+"""Cuts a contraction into tasks and launches its kernel. Arguments are checked before they come here."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....jit import Kernel, current_target
+from ...memory import new_result, unit_stride
+from ...offsets import host_tensor
+from ..plan import RECEIVER, SAMPLE, SENDER, SHARED, Contraction
+from .edges import sorted_edges
+from .program import contraction as program
+from .schedule import Schedule, Settings
+
+BUDGET = 12_000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement
+_EDGE_BATCH, _MATRIX_BATCH = 8, 16
+_TASKS = 8  # for each thread, where tasks need no copies of their own
+_COPIES = 0.08  # of all operands and results: the most memory for the threads' copies of the senders' results
+
+
+class _Plan:
+    def __init__(self, contraction: Contraction, dtype: torch.dtype, held: str | None, budget: int) -> None:
+        shared = any(
+            path.mixed and contraction.operands[path.factors[-2].source or 0].rows == SHARED
+            for path in contraction.paths
+        )
+        self.batch = _MATRIX_BATCH if shared else _EDGE_BATCH if held else 1
+        lanes = current_target().vector_bytes // dtype.itemsize
+        schedule = Schedule(contraction, Settings(lanes, held, self.batch, budget))
+        self.code: Kernel = program(schedule, dtype)
+        self.tables = schedule.tables.arguments(dtype)
+        self.covered = [schedule.covers(n) for n in range(len(contraction.results))]
+        self.copied = [result.rows not in (SAMPLE, held) for result in contraction.results]
+        self.work = sum(
+            path.channels * path.repeats * (len(path.terms.coefficients) + path.mixed * path.factors[-1].block.dim)
+            for path in contraction.paths
+        )
+
+
+_plan = functools.cache(_Plan)
+
+
+@functools.cache
+def _split(contraction: Contraction) -> list[tuple[Contraction, str, list[int]]]:
+    """The senders' results and the others, each with the node to sort by and with the results' old numbers."""
+    found = []
+    for held in (SENDER, RECEIVER):
+        mine = [(result.rows == SENDER) == (held == SENDER) for result in contraction.results]
+        found.append((contraction.keeping(mine), held, [n for n, flag in enumerate(mine) if flag]))
+    return [part for part in found if part[2]]
+
+
+def contract(
+    contraction: Contraction, operands: Sequence[torch.Tensor], edges: torch.Tensor | None, counts: dict[str, int]
+) -> list[torch.Tensor]:
+    """`edges` is `(2, edges)`: senders, then receivers."""
+    operands, counts = [unit_stride(x) for x in operands], counts | {SHARED: 1}
+    if edges is None:
+        return _launch(contraction, operands, None, None, counts)
+    total = sum(counts[rows] * size for rows, size in contraction.operands + contraction.results)
+    sent = sum(counts[rows] * size for rows, size in contraction.results if rows == SENDER)
+    threads = torch.get_num_threads()
+    if threads == 1 or threads * sent <= _COPIES * total:
+        return _launch(contraction, operands, edges, RECEIVER, counts)
+    results: dict[int, torch.Tensor] = {}
+    for part, held, numbers in _split(contraction):  # a second pass over the edges in place of the copies
+        results |= dict(zip(numbers, _launch(part, operands, edges, held, counts), strict=True))
+    return [results[n] for n in range(len(results))]
+
+
+def _launch(
+    contraction: Contraction,
+    operands: Sequence[torch.Tensor],
+    edges: torch.Tensor | None,
+    held: str | None,
+    counts: dict[str, int],
+) -> list[torch.Tensor]:
+    dtype, samples = operands[0].dtype, counts[SAMPLE]
+    plan = _plan(contraction, dtype, held, BUDGET)
+    tasks = max(min(torch.get_num_threads() * (1 if any(plan.copied) else _TASKS), samples // plan.batch), 1)
+    arguments: dict[str, Any] = dict(plan.tables)
+    bounds = np.arange(tasks + 1) * samples // tasks
+    if edges is not None:
+        keys, partners = edges if held == SENDER else (edges[1], edges[0])
+        arguments |= sorted_edges(keys, partners, counts[SENDER], plan.batch)
+        bounds = np.append(np.searchsorted(arguments["starts"].numpy()[:-1], bounds[:-1]), counts[SENDER])
+    for n, x in enumerate(operands):
+        arguments |= {f"operand{n}": x, f"stride{n}": x.stride(0)}
+    results = []
+    for n, (rows, size) in enumerate(contraction.results):
+        shape = (size,) if rows == SHARED else (counts[rows], size)
+        results.append(new_result((tasks, *shape) if plan.copied[n] and tasks > 1 else shape, dtype))
+        if plan.copied[n] or not plan.covered[n]:
+            results[-1].zero_()
+        arguments |= {f"result{n}": results[-1], f"copy{n}": math.prod(shape)}
+    plan.code.launch(tasks, plan.work * samples, bounds=host_tensor(bounds), **arguments)
+    return [x.sum(0) if copied and tasks > 1 else x for x, copied in zip(results, plan.copied, strict=True)]

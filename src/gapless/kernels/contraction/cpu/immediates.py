@@ -1,0 +1,136 @@
+"""One path as straight-line code, with its coefficients as constants."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from ....jit import Builder, Index, Pointer, Value, Variable, fma, routine
+from ....jit.tiles import Matrix
+from ..plan import Terms
+
+Tree = Any  # a coefficient, or a dict from the next factor's components to trees
+
+
+class Use(NamedTuple):
+    """A factor as a path sees it: a row for each component. Scalars are read one by one, and summed as vectors."""
+
+    source: Matrix | None
+    result: Matrix | None
+    dim: int
+    is_vector: bool
+    add: bool  # to what the result holds, rather than replace it
+    twin: int  # the first factor that has the same result
+
+
+def nested(terms: Terms, order: list[int]) -> Tree:
+    """Groups the terms by the components of each factor in turn, as in Horner's rule."""
+    tree: dict[int, Any] = {}
+    for coefficient, *picks in sorted(
+        zip(terms.coefficients, *(terms.picks[n] for n in order), strict=True), key=lambda term: term[1:]
+    ):
+        branch = tree
+        for pick in picks[:-1]:
+            branch = branch.setdefault(pick, {})
+        branch[picks[-1]] = branch.get(picks[-1], 0.0) + coefficient
+    return tree
+
+
+@routine
+def with_immediates(k: Builder, uses: tuple[Use, ...], terms: Terms, width: int, spare: Pointer) -> None:
+    """Scalars are innermost: they meet the coefficients once, and each nonzero that is left costs one vector FMA.
+
+    The factors that have a result are outermost, where they share the inner sums. `spare` has room for every term.
+    """
+    order = sorted(range(len(uses)), key=lambda n: (not uses[n].is_vector, uses[n].dim > 1, uses[n].result is None))
+    tree, last, lanes = nested(terms, order), uses[order[-1]], k.lanes(spare.dtype)
+    folded: dict[int, int] = {}
+    if not last.is_vector and last.source and any(uses[n].result for n in order[:-1]):
+        for at, branch in enumerate(_branches(tree, len(order) - 1)):
+            total = None
+            for pick, coefficient in branch.items():
+                total = _add_product(total, last.source.at(pick).data[0], coefficient)
+            spare[at], folded[id(branch)] = total, at  # type: ignore[assignment]
+    carried = {
+        (n, c): k.variable(use.result.at(c).data.load() if use.add else k.vector(0, spare.dtype))
+        for n, use in enumerate(uses)
+        if use.result and not use.is_vector and use.twin == n
+        for c in range(use.dim)
+    }
+    with k.loop(0, width, lanes) as channel:
+        strip = _Strip(k, uses, order, channel, carried, spare, folded)
+        strip.visit(tree, 0, None, False)
+        strip.store()
+    for (n, c), total in carried.items():
+        uses[n].result.at(c).data.store(0, total)  # type: ignore[union-attr]
+
+
+def _branches(tree: Tree, depth: int) -> list[Tree]:
+    return [found for branch in tree.values() for found in _branches(branch, depth - 1)] if depth else [tree]
+
+
+def _add_product(total: Value | None, a: Value | None, b: Value | float) -> Any:
+    """`total + a * b`, where None stands for a total of 0 and for an `a` of 1."""
+    if a is None:
+        return b if total is None else total + b
+    return a * b if total is None else fma(a, b, total)
+
+
+class _Strip:
+    """One vector of channels."""
+
+    def __init__(
+        self,
+        k: Builder,
+        uses: tuple[Use, ...],
+        order: list[int],
+        at: Index,
+        carried: dict[tuple[int, int], Variable],
+        spare: Pointer,
+        folded: dict[int, int],
+    ) -> None:
+        self._k, self._uses, self._order, self._carried = k, uses, order, carried
+        self._spare, self._folded = spare, folded
+        self._sources = [use.source and use.source.at(0, at if use.is_vector else 0) for use in uses]
+        self._results = [use.result and use.result.at(0, at) for use in uses]
+        self._loaded: dict[tuple[int, int], Value] = {}
+        self._sums: dict[tuple[int, int], Value | None] = defaultdict(lambda: None)
+        self._sums |= {key: total.get() for key, total in carried.items()}
+
+    def visit(self, tree: Tree, level: int, outer: Value | None, is_needed: bool) -> Any:
+        """Adds to the results of the factors from `level` on. `outer` is the product of those before them.
+
+        Returns the sum of the tree's terms over those factors, if it `is_needed`.
+        """
+        n, deeper = self._order[level], any(self._uses[m].result for m in self._order[level + 1 :])
+        use, total = self._uses[n], None
+        summed = is_needed and id(tree) not in self._folded
+        for pick, branch in tree.items() if summed or use.result or deeper else ():
+            inner = branch
+            if level + 1 < len(self._order):
+                reach = _add_product(None, outer, self._value(n, pick)) if deeper else None
+                inner = self.visit(branch, level + 1, reach, summed or use.result is not None)
+            if use.result:
+                self._sums[use.twin, pick] = _add_product(self._start(use.twin, pick), outer, inner)
+            if summed:
+                total = _add_product(total, self._value(n, pick), inner)
+        if is_needed and not summed:
+            return self._k.vector(self._spare[self._folded[id(tree)]], self._spare.dtype)
+        return total
+
+    def store(self) -> None:
+        for key, carried in self._carried.items():
+            carried.set(self._sums[key])  # type: ignore[arg-type]
+        for n, (use, result) in enumerate(zip(self._uses, self._results, strict=True)):
+            for c in range(use.dim) if result and use.is_vector and use.twin == n else ():
+                if (total := self._sums[n, c]) is not None or not use.add:
+                    result.at(c).data.store(0, self._k.vector(0 if total is None else total, self._spare.dtype))  # type: ignore[union-attr]
+
+    def _start(self, n: int, c: int) -> Value | None:
+        if self._sums[n, c] is None and self._uses[n].add:
+            return self._results[n].at(c).data.load()  # type: ignore[union-attr]
+        return self._sums[n, c]
+
+    def _value(self, n: int, c: int) -> Value:
+        if (n, c) not in self._loaded:
+            cell = self._sources[n].at(c).data  # type: ignore[union-attr]
+            self._loaded[n, c] = cell.load() if self._uses[n].is_vector else self._k.vector(cell[0], cell.dtype)
+        return self._loaded[n, c]

@@ -1,0 +1,207 @@
+"""The kernel: it walks the samples, or the edges node by node, and takes each batch of them through the steps."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ....jit import CACHE_LINE, Builder, Index, Pointer, Value, described_kernel, round_up
+from ....jit.tiles import Matrix, load_tile, new_tile
+from ..plan import SAMPLE, SHARED
+from .immediates import Use, with_immediates
+from .mixing import mix
+from .schedule import Place, Schedule, Step, inner_terms, inner_wanted, skipped_factor
+from .staging import clear, copy_in, copy_out
+from .table import Table, with_table
+
+
+class _Sample(NamedTuple):
+    number: Index  # in its batch
+    rows: dict[str, Index]  # of each kind of operand
+    ahead: Index = 0  # the sample that takes its place in the next batch
+
+
+@described_kernel
+def contraction(k: Builder, schedule: Schedule, dtype: torch.dtype) -> None:
+    """A task is a run of samples or of nodes. What several tasks add to has a copy for each, so nothing is atomic."""
+    held, batch = schedule.settings.held, schedule.settings.batch
+    bounds = k.pointer("bounds", torch.int64)
+    starts = k.pointer("starts", torch.int64) if held else None
+    program = _Program(k, schedule, dtype)
+    with k.tasks() as task:
+        program.task = task
+        for _ in program.holding(SHARED, 0):
+            if held and starts:
+                with k.loop(bounds[task], bounds[task + 1]) as node:
+                    for _ in program.holding(held, node):
+                        with k.blocks(starts[node], starts[node + 1], batch) as (first, count):
+                            program.run(first, count)
+            else:
+                with k.blocks(bounds[task], bounds[task + 1], batch) as (first, count):
+                    program.run(first, count)
+
+
+class _Program:
+    task: Value
+
+    def __init__(self, k: Builder, schedule: Schedule, dtype: torch.dtype) -> None:
+        self._k, self._schedule, self._lanes, self._rows = k, schedule, k.lanes(dtype), dict[str, Index]()
+        description, self._held = schedule.contraction, schedule.settings.held
+        if self._held:
+            self._order, self._others = k.pointer("order", torch.int64), k.pointer("others", torch.int64)
+        self._operands = [
+            Matrix(k.pointer(f"operand{n}", dtype), k.integer(f"stride{n}")) for n in range(len(description.operands))
+        ]
+        self._results = [
+            (Matrix(k.pointer(f"result{n}", dtype), result.size), k.integer(f"copy{n}"))
+            for n, result in enumerate(description.results)
+        ]
+        self._table = Table(*map(k.pointer, Table._fields, (torch.int32, torch.uint16, dtype)))
+        self._slots, paths = k.scratch(dtype, schedule.scratch), description.paths
+        self._spare = k.scratch(dtype, max((len(path.terms.coefficients) for path in paths), default=0))
+        mixing = [path for path in paths if path.mixed]
+        widest = round_up(max((path.channels for path in mixing), default=0), self._lanes)
+        dim = max((path.factors[-1].block.dim for path in mixing), default=0)
+        self._pulled, self._pushed = (k.scratch(dtype, dim * widest) for _ in range(2))
+        self._transposed = new_tile(k, dtype, max((path.mixed for path in mixing), default=0), widest).data
+
+    def holding(self, kind: str, row: Index) -> Iterator[None]:
+        """Keeps open the blocks of one row."""
+        self._rows[kind] = row
+        places, sample = [place for place in self._schedule.places if place.rows == kind], _Sample(0, self._rows)
+        for place in places:
+            self._open(place, sample)
+        yield
+        for place in places:
+            self._close(place, sample)
+
+    def run(self, first: Value, count: Value) -> None:
+        brief = [place for place in self._schedule.places if self._schedule.is_brief(place)]
+        for number, step in enumerate(self._schedule.steps):
+            opened, closed = ([place for place in brief if place.steps[end] == number] for end in (0, -1))
+            if step.shares_matrix:
+                self._share_matrix(number, first, count, opened, closed)
+                continue
+            for sample in self._samples(first, count):
+                for place in opened:
+                    self._open(place, sample)
+                with self._k.loop(0, step.path.repeats) as repeat:
+                    self._apply(number, sample, repeat, None)
+                for place in closed:
+                    self._close(place, sample)
+
+    def _share_matrix(self, number: int, first: Value, count: Value, opened: list[Place], closed: list[Place]) -> None:
+        """The repeats are outermost, so that each slice of the weights serves all of the batch while it is in cache."""
+        k, step = self._k, self._schedule.steps[number]
+        for sample in self._samples(first, count) if opened else ():
+            for place in opened:
+                self._open(place, sample)
+        with k.loop(0, step.path.repeats) as repeat:
+            stale = k.variable(k.value(1, torch.bool))
+            for sample in self._samples(first, count):
+                skipped = step.sources[skipped_factor(step.path) or 0] if step.skips else None
+                counts = self._view(skipped, sample, repeat).data[0].differs(0) if skipped else k.value(1, torch.bool)
+                with k.when(counts):
+                    self._apply(number, sample, repeat, stale)
+                    stale.set(0)
+        for sample in self._samples(first, count) if closed else ():
+            for place in closed:
+                self._close(place, sample)
+
+    def _samples(self, first: Value, count: Value) -> Iterator[_Sample]:
+        batch = self._schedule.settings.batch
+        with self._k.loop(0, count) as n:
+            at = first + n
+            if self._held:
+                other = next(kind for kind in ("sender", "receiver") if kind != self._held)
+                yield _Sample(
+                    n, self._rows | {SAMPLE: self._order[at], other: self._others[at]}, self._order[at + count]
+                )
+            else:
+                yield _Sample(n, self._rows | {SAMPLE: at}, at + batch)
+
+    def _memory(self, place: Place, row: Index) -> Pointer:
+        if not place.is_result:
+            return self._operands[place.number].at(row, place.offset).data
+        matrix, copy = self._results[place.number]
+        found = matrix.at(row, place.offset).data
+        return found if place.rows in (SAMPLE, self._held) else found + self.task * copy
+
+    def _strides(self, place: Place) -> tuple[int, int]:
+        """Of the components and of the repeats, where the place is worked on."""
+        shape, width = place.shape, place.shape.width(self._lanes)
+        return (shape.component, shape.repeat) if place.is_direct else (width, shape.dim * width * (shape.repeat > 0))
+
+    def _view(self, place: Place, sample: _Sample, repeat: Index = 0) -> Matrix:
+        component, stride = self._strides(place)
+        if place.is_direct:
+            return Matrix(self._memory(place, sample.rows[place.rows]) + repeat * stride, component)
+        return Matrix(self._slots + (place.slot + sample.number * place.per_sample + repeat * stride), component)
+
+    def _open(self, place: Place, sample: _Sample) -> None:
+        k, shape = self._k, place.shape
+        if place.is_result and not place.is_replaced and not (place.is_direct and place.is_added):
+            component, repeat = self._strides(place)
+            width = shape.width(self._lanes)
+            clear(k, self._view(place, sample).data, shape.repeats, repeat, shape.dim, component, width)
+        elif not place.is_result and not place.is_direct:
+            copy_in(k, self._view(place, sample).data, self._memory(place, sample.rows[place.rows]), shape)
+        if place.rows == SAMPLE and self._held and not place.is_result and shape.dim == shape.repeats == shape.channel:
+            # Edges come in any order, and a batch reads several at once: too much for a hardware prefetcher.
+            ahead = self._memory(place, sample.ahead)
+            with k.loop(0, shape.channels, CACHE_LINE // ahead.dtype.itemsize, unroll=8) as at:
+                ahead.prefetch(at, level=2)
+
+    def _close(self, place: Place, sample: _Sample) -> None:
+        if place.is_result and not place.is_direct:
+            block, slot = self._memory(place, sample.rows[place.rows]), self._view(place, sample).data
+            copy_out(self._k, block, slot, place.shape, place.is_added)
+
+    def _apply(self, number: int, sample: _Sample, repeat: Index, stale: Value | None) -> None:
+        """One path, for one sample and one repeat. The transposed matrix is made anew unless `stale` is false."""
+        step = self._schedule.steps[number]
+        uses = tuple(
+            Use(
+                self._view(source, sample, repeat) if source else None,
+                self._view(result, sample, repeat) if result else None,
+                factor.block.dim,
+                bool(factor.block.channel),
+                bool(result) and not (result.is_replaced and result.steps[0] == number),  # type: ignore[union-attr]
+                step.results.index(result) if result else n,
+            )
+            for n, (factor, source, result) in enumerate(
+                zip(step.path.factors, step.sources, step.results, strict=True)
+            )
+        )
+        if step.path.mixed:
+            self._mix(step, uses, stale)
+        else:
+            self._contract(step, uses)
+
+    def _mix(self, step: Step, uses: tuple[Use, ...], stale: Value | None) -> None:
+        """The target is pulled back through the matrix, and the derivative by that is pushed on to both."""
+        k, path, (*inner, matrix, target) = self._k, step.path, uses
+        sizes, width = (path.channels, path.mixed), round_up(path.channels, self._lanes)
+        pulled, pushed, transposed = (Matrix(data, width) for data in (self._pulled, self._pushed, self._transposed))
+        assert matrix.source is not None
+        stride, wanted = path.factors[-2].block.channel, inner_wanted(path)
+        weights, pulls = Matrix(matrix.source.data, stride), any(wanted[:-1])
+        if pulls and target.source:
+            with k.when(k.value(1, torch.bool) if stale is None else stale):
+                load_tile(k, transposed, weights.T, *sizes[::-1])
+            mix(k, pulled, target.source, transposed, target.dim, *sizes[::-1], False, "")
+        stand_in = Use(pulled if pulls else None, pushed if wanted[-1] else None, target.dim, True, False, len(inner))
+        self._contract(step, (*inner, stand_in))
+        if target.result:
+            mix(k, target.result, pushed, weights, target.dim, *sizes, True, "b")
+        if matrix.result and target.source:
+            gradient = Matrix(matrix.result.data, stride)
+            mix(k, gradient, pushed.T, target.source, path.channels, target.dim, path.mixed, matrix.add, "c")
+
+    def _contract(self, step: Step, uses: tuple[Use, ...]) -> None:
+        width = round_up(step.path.channels, self._lanes)
+        if step.tables is None:
+            with_immediates(self._k, uses, inner_terms(step.path), width, self._spare)
+        for by, starts in (step.tables or {}).items():
+            table = Table(*(array + start for array, start in zip(self._table, starts, strict=True)))
+            with_table(self._k, uses, by, table, width)
