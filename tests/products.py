@@ -8,6 +8,7 @@ with torch.serialization.safe_globals([slice]):  # e3nn 0.4 unpickles its consta
     import e3nn
     from e3nn import o3
 
+HAS_OLD_SIGNS = e3nn.__version__.startswith("0.4")  # of the coefficients
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5}
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gapless.equivariant import Irrep, Irreps, clebsch_gordan
-from tests.products import o3
+from tests.products import HAS_OLD_SIGNS, o3
 
 
 @given(st.lists(st.tuples(st.sampled_from(["", "0x", "1x", " 12x"]), st.integers(0, 3), st.sampled_from("eoy"))))
@@ -49,6 +49,7 @@ def test_coefficients_agree_with_e3nn(l1):
     for l2 in (0, 1, 2, 4, 8):
         for l3 in range(abs(l1 - l2), min(l1 + l2, 9) + 1):
             ours, theirs = clebsch_gordan(l1, l2, l3, torch.float64), o3.wigner_3j(l1, l2, l3, dtype=torch.float64)
+            theirs = theirs * (ours * theirs).sum().sign() if HAS_OLD_SIGNS else theirs
             torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-14)
     with pytest.raises(ValueError, match="don't couple"):
         clebsch_gordan(l1, 1, l1 + 2)

@@ -13,7 +13,16 @@ from gapless import equivariant as eq
 from gapless import jit
 from gapless.kernels.contraction import cpu
 from tests.oracle import assert_matches_items
-from tests.products import assert_near, assert_same_function, derivatives, o3, quick_e3nn, random_inputs, to_ir_mul
+from tests.products import (
+    HAS_OLD_SIGNS,
+    assert_near,
+    assert_same_function,
+    derivatives,
+    o3,
+    quick_e3nn,
+    random_inputs,
+    to_ir_mul,
+)
 
 MODES = ["uvw", "uvu", "uvv", "uuw", "uuu", "uvuv"]
 SMALL = ("5x0e+3x1o", "0e+1o", "0e+1o+2e")
@@ -23,7 +32,8 @@ EXTERNAL = {"internal_weights": False}
 
 def pair(name, *arguments, dtype=torch.float64, layout="mul_ir", **options):
     with quick_e3nn(dtype):
-        return getattr(eq, name)(*arguments, layout=layout, **options), getattr(o3, name)(*arguments, **options)
+        ours, theirs = getattr(eq, name)(*arguments, layout=layout, **options), getattr(o3, name)(*arguments, **options)
+    return eq.TensorProduct.from_e3nn(theirs, layout) if HAS_OLD_SIGNS else ours, theirs
 
 
 def in_mode(mode, weighted, u, v, w):

@@ -1,5 +1,9 @@
-"""Gives e3nn's tensor products gapless's kernels. Each module keeps its class, parameters, hooks and keys."""
+"""Gives e3nn's tensor products gapless's kernels. Each module keeps its class, parameters, hooks and keys.
 
+Saved models name `convolve` and `radial_layer`, so they must stay here.
+"""
+
+import functools
 import sys
 import warnings
 from collections.abc import Iterator
@@ -9,6 +13,7 @@ import torch
 from torch import nn
 
 from ..equivariant.product import runner_from_e3nn
+from ..equivariant.radial import tall_product
 from ..equivariant.runner import RUNNER, Runner
 
 
@@ -46,3 +51,18 @@ def convolve(
     product: Any, x: torch.Tensor, y: torch.Tensor, weight: Any, senders: torch.Tensor, receivers: torch.Tensor
 ) -> torch.Tensor:
     return getattr(product, RUNNER).convolve(x, y, product.weight if weight is None else weight, senders, receivers)
+
+
+def adapt_radial(convolution: nn.Module) -> None:
+    """Speeds up the layers of each `FullyConnectedNet` in a convolution."""
+    for layer in instances(convolution, "e3nn.nn._fc", "_Layer"):
+        vars(layer).setdefault("forward", functools.partial(radial_layer, layer))
+
+
+def radial_layer(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """Scaled so that the input's variance becomes 1 before the activation, and the wanted one after it."""
+    before, after = (layer.h_in * layer.var_in) ** -0.5, layer.var_out**0.5
+    if layer.act is None:
+        return tall_product(x, layer.weight * (before * after))
+    x = layer.act(tall_product(x, layer.weight * before))
+    return x if after == 1 else x * after

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..equivariant.symmetric import symmetric_text
 from ..kernels.contraction import contract
-from .e3nn import convolve, instances, is_adapted
+from .e3nn import adapt_radial, convolve, instances, is_adapted
 
 _FUSED = "conv_fusion"  # a block that has this attribute hands its product the nodes and the edge index
 
@@ -19,6 +19,7 @@ def adapt(model: nn.Module) -> None:
         if _can_fuse(block) and not hasattr(block, _FUSED) and is_adapted(getattr(block, "conv_tp", None)):
             setattr(block, _FUSED, True)
             block.conv_tp.forward = functools.partial(convolve_edges, block.conv_tp)
+            adapt_radial(block)
     for layer in instances(model, "mace.modules.symmetric_contraction", "SymmetricContraction"):
         stock = type(layer).forward.__qualname__ == "SymmetricContraction.forward" and "forward" not in vars(layer)
         if stock and len(layer.contractions) and all(parameter.is_cpu for parameter in layer.parameters()):

@@ -1,4 +1,4 @@
-"""Fuses NequIP's convolutions. Saved models name `forward`, so it must stay here."""
+"""Fuses NequIP's convolutions. Saved models name the public functions, so they must stay."""
 
 import functools
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..equivariant.radial import tall_product
 from .e3nn import convolve, instances, is_adapted
 
 _MODULE, _CLASS = "nequip.nn._tp_scatter_base", "TensorProductScatter"
@@ -15,6 +16,14 @@ def adapt(model: nn.Module) -> None:
     for layer in instances(model, _MODULE, _CLASS):
         if type(layer).forward.__qualname__ == f"{_CLASS}.forward" and is_adapted(layer.tp):
             layer.forward = functools.partial(forward, layer)
+    for block in instances(model, "nequip.nn.interaction_block", "InteractionBlock"):
+        for layer in instances(block, "nequip.nn.mlp", "ScalarLinearLayer"):
+            if layer.bias is None and layer.weight.is_cpu:
+                vars(layer).setdefault("forward", functools.partial(radial_layer, layer))
+
+
+def radial_layer(layer: Any, input: torch.Tensor) -> torch.Tensor:
+    return tall_product(input, layer.weight * layer.alpha)
 
 
 def forward(

@@ -5,7 +5,7 @@ import sys
 
 from torch import nn
 
-from .e3nn import convolve, instances, is_adapted
+from .e3nn import adapt_radial, convolve, instances, is_adapted
 
 _MODULE = "sevenn.nn.convolution"
 
@@ -16,3 +16,4 @@ def adapt(model: nn.Module) -> None:
         if fused and type(layer) is sys.modules[_MODULE].IrrepsConvolution and is_adapted(layer.convolution):
             layer.__class__, layer._out_dim = fused, layer.convolution.irreps_out.dim
             layer.convolution.forward = functools.partial(convolve, layer.convolution)
+            adapt_radial(layer)

@@ -24,8 +24,8 @@ def contract(text: str, operands: Sequence[torch.Tensor], senders: Edges = None,
         return _operator(text, senders, receivers, list(operands))
     contraction = parse(text)
     counts = _checked(contraction, senders, receivers, operands)
-    if senders is not None and receivers is not None:
-        _check_range(senders, receivers, counts[SENDER])
+    if senders is not None and receivers is not None and (error := _range_error(senders, receivers, counts[SENDER])):
+        raise error
     return reference.contract(contraction, operands, senders, receivers, counts)
 
 
@@ -88,25 +88,25 @@ def _checked(
     return counts
 
 
-def _check_range(senders: torch.Tensor, receivers: torch.Tensor, nodes: int) -> None:
+def _range_error(senders: torch.Tensor, receivers: torch.Tensor, nodes: int) -> IndexError | None:
     for name, index in (("senders", senders), ("receivers", receivers)):
-        if len(index) and (index.min() < 0 or index.max() >= nodes):
-            edge = int(((index < 0) | (index >= nodes)).nonzero()[0])
-            raise IndexError(
-                f"{name}[{edge}] is {int(index[edge])}, but x has {nodes} rows. Expected 0 <= index < {nodes}."
-            )
+        for (edge,) in ((index < 0) | (index >= nodes)).nonzero()[:1].tolist():
+            found = f"{name}[{edge}] is {int(index[edge])}, but x has {nodes} rows"
+            return IndexError(f"{found}. Expected 0 <= index < {nodes}.")
+    return None
 
 
 def _run(text: str, senders: Edges, receivers: Edges, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     contraction, dtype = parse(text), operands[0].dtype if operands else None
     counts = _checked(contraction, senders, receivers, operands)
-    edges = None
-    if senders is not None and receivers is not None:
-        edges = torch.stack((senders, receivers)).long()  # a copy, which nothing changes once it is checked
-        _check_range(edges[0], edges[1], counts[SENDER])
-    if dtype in (torch.float32, torch.float64):
-        return cpu.contract(contraction, operands, edges, counts)
-    return [x.to(dtype) for x in cpu.contract(contraction, [x.float() for x in operands], edges, counts)]
+    edges = None if senders is None or receivers is None else (senders, receivers)
+    try:
+        if dtype in (torch.float32, torch.float64):
+            return cpu.contract(contraction, operands, edges, counts)
+        return [x.to(dtype) for x in cpu.contract(contraction, [x.float() for x in operands], edges, counts)]
+    except cpu.OutOfRange:
+        assert edges is not None
+        raise _range_error(*edges, counts[SENDER]) or IndexError("the edges changed while they were read.") from None
 
 
 def _fake(text: str, senders: Edges, receivers: Edges, operands: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Cuts a contraction into tasks and launches its kernel. Arguments are checked before they come here."""
+"""Cuts a contraction into tasks and launches its kernel. All but the edges is checked before they come here."""
 
 import functools
 import math
@@ -12,12 +12,15 @@ from ....jit import Kernel, current_target
 from ...memory import new_result, unit_stride
 from ...offsets import host_tensor
 from ..plan import RECEIVER, SAMPLE, SENDER, SHARED, Contraction
-from .edges import sorted_edges
-from .program import contraction as program
+from .edges import OutOfRange, sorted_edges
+from .program import contraction as contraction_kernel
 from .schedule import Schedule, Settings
 
+__all__ = ["OutOfRange", "contract"]
+
+Edges = tuple[torch.Tensor, torch.Tensor]  # senders and receivers
 BUDGET = 12_000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement
-_EDGE_BATCH, _MATRIX_BATCH = 8, 16
+_EDGE_BATCH, _MATRIX_BATCH = 8, 48
 _TASKS = 8  # for each thread, where tasks need no copies of their own
 _COPIES = 0.08  # of all operands and results: the most memory for the threads' copies of the senders' results
 
@@ -28,10 +31,10 @@ class _Plan:
             path.mixed and contraction.operands[path.factors[-2].source or 0].rows == SHARED
             for path in contraction.paths
         )
-        self.batch = _MATRIX_BATCH if shared else _EDGE_BATCH if held else 1
+        self.batch = _EDGE_BATCH if held else _MATRIX_BATCH if shared else 1
         lanes = current_target().vector_bytes // dtype.itemsize
         schedule = Schedule(contraction, Settings(lanes, held, self.batch, budget))
-        self.code: Kernel = program(schedule, dtype)
+        self.code: Kernel = contraction_kernel(schedule, dtype)
         self.tables = schedule.tables.arguments(dtype)
         self.covered = [schedule.covers(n) for n in range(len(contraction.results))]
         self.copied = [result.rows not in (SAMPLE, held) for result in contraction.results]
@@ -55,9 +58,9 @@ def _split(contraction: Contraction) -> list[tuple[Contraction, str, list[int]]]
 
 
 def contract(
-    contraction: Contraction, operands: Sequence[torch.Tensor], edges: torch.Tensor | None, counts: dict[str, int]
+    contraction: Contraction, operands: Sequence[torch.Tensor], edges: Edges | None, counts: dict[str, int]
 ) -> list[torch.Tensor]:
-    """`edges` is `(2, edges)`: senders, then receivers."""
+    """Raises `OutOfRange` for a bad edge, before any arithmetic."""
     operands, counts = [unit_stride(x) for x in operands], counts | {SHARED: 1}
     if edges is None:
         return _launch(contraction, operands, None, None, counts)
@@ -75,7 +78,7 @@ def contract(
 def _launch(
     contraction: Contraction,
     operands: Sequence[torch.Tensor],
-    edges: torch.Tensor | None,
+    edges: Edges | None,
     held: str | None,
     counts: dict[str, int],
 ) -> list[torch.Tensor]:
@@ -83,11 +86,10 @@ def _launch(
     plan = _plan(contraction, dtype, held, BUDGET)
     tasks = max(min(torch.get_num_threads() * (1 if any(plan.copied) else _TASKS), samples // plan.batch), 1)
     arguments: dict[str, Any] = dict(plan.tables)
-    bounds = np.arange(tasks + 1) * samples // tasks
-    if edges is not None:
-        keys, partners = edges if held == SENDER else (edges[1], edges[0])
-        arguments |= sorted_edges(keys, partners, counts[SENDER], plan.batch)
-        bounds = np.append(np.searchsorted(arguments["starts"].numpy()[:-1], bounds[:-1]), counts[SENDER])
+    if edges is None:
+        arguments["bounds"] = host_tensor(np.arange(tasks + 1) * samples // tasks)
+    else:
+        arguments |= sorted_edges(*(edges if held == SENDER else edges[::-1]), counts[SENDER], tasks)
     for n, x in enumerate(operands):
         arguments |= {f"operand{n}": x, f"stride{n}": x.stride(0)}
     results = []
@@ -97,5 +99,5 @@ def _launch(
         if plan.copied[n] or not plan.covered[n]:
             results[-1].zero_()
         arguments |= {f"result{n}": results[-1], f"copy{n}": math.prod(shape)}
-    plan.code.launch(tasks, plan.work * samples, bounds=host_tensor(bounds), **arguments)
+    plan.code.launch(tasks, plan.work * samples, samples=samples, **arguments)
     return [x.sum(0) if copied and tasks > 1 else x for x, copied in zip(results, plan.copied, strict=True)]

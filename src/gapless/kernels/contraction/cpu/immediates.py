@@ -93,7 +93,6 @@ class _Strip:
         self._results = [use.result and use.result.at(0, at) for use in uses]
         self._loaded: dict[tuple[int, int], Value] = {}
         self._sums: dict[tuple[int, int], Value | None] = defaultdict(lambda: None)
-        self._sums |= {key: total.get() for key, total in carried.items()}
 
     def visit(self, tree: Tree, level: int, outer: Value | None, is_needed: bool) -> Any:
         """Adds to the results of the factors from `level` on. `outer` is the product of those before them.
@@ -118,14 +117,15 @@ class _Strip:
 
     def store(self) -> None:
         for key, carried in self._carried.items():
-            carried.set(self._sums[key])  # type: ignore[arg-type]
+            if (total := self._sums[key]) is not None:  # added last, so that strips don't wait for each other
+                carried.set(carried + total)
         for n, (use, result) in enumerate(zip(self._uses, self._results, strict=True)):
             for c in range(use.dim) if result and use.is_vector and use.twin == n else ():
                 if (total := self._sums[n, c]) is not None or not use.add:
                     result.at(c).data.store(0, self._k.vector(0 if total is None else total, self._spare.dtype))  # type: ignore[union-attr]
 
     def _start(self, n: int, c: int) -> Value | None:
-        if self._sums[n, c] is None and self._uses[n].add:
+        if self._sums[n, c] is None and self._uses[n].add and self._uses[n].is_vector:
             return self._results[n].at(c).data.load()  # type: ignore[union-attr]
         return self._sums[n, c]
 

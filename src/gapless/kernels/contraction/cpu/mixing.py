@@ -1,33 +1,115 @@
-"""The small matrix products of paths whose weights mix channels. The weights are read where they are."""
+"""The matrix products of paths whose weights mix channels. The weights are read where they are.
 
-from collections.abc import Iterator
+The target is pulled back through the matrix, and the rest of the path sees that as one more factor. The derivative by
+that factor is then pushed on to the target and to the matrix.
+"""
 
-from ....jit import Builder, Index, routine
-from ....jit.tiles import Matrix
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ....jit import Builder, Index, Pointer, Value, round_up, routine
+from ....jit.tiles import Matrix, load_tile, new_tile
+from ..plan import Path
+from .immediates import Use
+from .schedule import inner_wanted
 
 _SUMS = 8  # that keep two FMA units of four cycles busy
 
 
+class Batch(NamedTuple):
+    """Samples that share a matrix, and the distances between their targets' values and results."""
+
+    size: Value
+    source: Index
+    result: Index
+
+
+class Mixer:
+    """`pull` and `push` work on one sample's components, or as one GEMM for each component on a whole batch."""
+
+    def __init__(self, k: Builder, dtype: torch.dtype, paths: Sequence[Path], batch: int) -> None:
+        self._k, self._lanes, paths = k, k.lanes(dtype), [path for path in paths if path.mixed]
+        self._pulled, self._pushed = (
+            k.scratch(dtype, batch * max(map(self._size, paths), default=0)) for _ in range(2)
+        )
+        rows, columns = (max((getattr(path, name) for path in paths), default=0) for name in ("mixed", "channels"))
+        self._transposed = new_tile(k, dtype, rows, columns).data
+
+    def stand_in(self, path: Path, sample: Index) -> Use:
+        *inner, pushes = inner_wanted(path)
+        pulled, pushed = (self._tile(path, data + sample * self._size(path)) for data in (self._pulled, self._pushed))
+        dim = path.factors[-1].block.dim
+        return Use(pulled if any(inner) else None, pushed if pushes else None, dim, True, False, len(inner))
+
+    def transpose(self, path: Path, matrix: Use) -> None:
+        if any(inner_wanted(path)[:-1]) and matrix.source:
+            weights = Matrix(matrix.source.data, path.factors[-2].block.channel)
+            load_tile(self._k, self._tile(path, self._transposed), weights.T, path.mixed, path.channels)
+
+    def pull(self, path: Path, target: Use, batch: Batch | None) -> None:
+        if (pulled := self.stand_in(path, 0).source) and target.source:
+            transposed = self._tile(path, self._transposed)
+            for ours, theirs, rows in self._rows(path, pulled, target.source, batch and batch.source, batch):
+                _mix(self._k, ours, theirs, transposed, rows, path.mixed, path.channels, False, "")
+
+    def push(self, path: Path, matrix: Use, target: Use, batch: Batch | None) -> None:
+        pushed, stride = self._tile(path, self._pushed), path.factors[-2].block.channel
+        if target.result and matrix.source:
+            weights = Matrix(matrix.source.data, stride)
+            for ours, theirs, rows in self._rows(path, pushed, target.result, batch and batch.result, batch):
+                _mix(self._k, theirs, ours, weights, rows, path.channels, path.mixed, target.add, "b")
+        if matrix.result and target.source:
+            gradient = Matrix(matrix.result.data, stride)
+            for ours, theirs, rows in self._rows(path, pushed, target.source, batch and batch.source, batch):
+                _mix(self._k, gradient, ours.T, theirs, path.channels, rows, path.mixed, matrix.add, "c")
+
+    def _rows(
+        self, path: Path, ours: Matrix, theirs: Matrix, stride: Index | None, batch: Batch | None
+    ) -> Iterator[tuple[Matrix, Matrix, Index]]:
+        dim = path.factors[-1].block.dim
+        if batch is None or stride is None:
+            yield ours, theirs, dim
+        else:
+            with self._k.loop(0, dim) as c:
+                yield Matrix(ours.at(c).data, self._size(path)), Matrix(theirs.at(c).data, stride), batch.size
+
+    def _tile(self, path: Path, data: Pointer) -> Matrix:
+        return Matrix(data, round_up(path.channels, self._lanes))
+
+    def _size(self, path: Path) -> int:
+        return path.factors[-1].block.dim * round_up(path.channels, self._lanes)
+
+
 @routine
-def mix(
-    k: Builder, c: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, columns: int, add: bool, unpadded: str
+def _mix(
+    k: Builder, c: Matrix, a: Matrix, b: Matrix, rows: Index, depth: Index, columns: int, add: bool, unpadded: str
 ) -> None:
     """`c = a @ b`, or `+=`. Rows of `b` and `c` hold whole vectors, except in the one that `unpadded` names."""
     lanes, spare = k.lanes(c.data.dtype), k.target.registers - 2
-    height = -(-rows // -(-rows // (spare // 2 - 1)))
-    most = min(spare // (height + 1), _SUMS)
-    for j, size in _pieces(k, columns, most * lanes):
+    if isinstance(rows, int) and rows < spare // 2:
+        height = rows
+    else:
+        vectors = min(-(-columns // lanes), k.target.registers // 8)
+        height = next(n for n in (8, 6, 4) if (n + 1) * vectors <= spare)
+    for j, size in _pieces(k, columns, min(spare // (height + 1), _SUMS) * lanes):
         strip = [(at, size - at if size - at < lanes else None) for at in range(0, size, lanes)]
         for i, count in _pieces(k, rows, height):
             _tile(k, c.at(i, j), a.at(i), b.at(0, j), count, depth, strip, add, unpadded)
 
 
-def _pieces(k: Builder, total: int, size: int) -> Iterator[tuple[Index, int]]:
-    if total >= size:
-        with k.loop(0, total - total % size, size) as at:
+def _pieces(k: Builder, total: Index, size: int) -> Iterator[tuple[Index, int]]:
+    """Whole pieces, then the rest: as one piece if its size is known, else one by one."""
+    whole = total - total % size
+    if isinstance(whole, Value) or whole:
+        with k.loop(0, whole, size) as at:
             yield at, size
-    if total % size:
-        yield total - total % size, total % size
+    if isinstance(total, int):
+        yield from [(whole, total % size)] * (total % size > 0)
+    elif size > 1:
+        with k.loop(whole, total) as at:
+            yield at, 1
 
 
 def _tile(
@@ -36,13 +118,13 @@ def _tile(
     a: Matrix,
     b: Matrix,
     rows: int,
-    depth: int,
+    depth: Index,
     strip: list[tuple[int, int | None]],
     add: bool,
     unpadded: str,
 ) -> None:
     """A small tile keeps several sets of sums, so that no FMA waits for the one before."""
-    dtype, chains = c.data.dtype, max(min(_SUMS // (rows * len(strip)), depth // 4), 1)
+    dtype, chains = c.data.dtype, max(min(_SUMS // (rows * len(strip)), depth // 4 if isinstance(depth, int) else 2), 1)
     of_b, of_c = ([(at, count if unpadded == name else None) for at, count in strip] for name in "bc")
     sets = [
         [

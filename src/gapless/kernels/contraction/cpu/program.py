@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import CACHE_LINE, Builder, Index, Pointer, Value, described_kernel, round_up
-from ....jit.tiles import Matrix, load_tile, new_tile
-from ..plan import SAMPLE, SHARED
+from ....jit import CACHE_LINE, Builder, Index, Pointer, Value, Variable, described_kernel, minimum, round_up
+from ....jit.tiles import Matrix
+from ..plan import RECEIVER, SAMPLE, SENDER, SHARED
 from .immediates import Use, with_immediates
-from .mixing import mix
-from .schedule import Place, Schedule, Step, inner_terms, inner_wanted, skipped_factor
+from .mixing import Batch, Mixer
+from .schedule import Place, Schedule, Step, inner_terms
 from .staging import clear, copy_in, copy_out
 from .table import Table, with_table
+
+_MOST_PREFETCHED = 8192  # bytes: a longer block is a stream of its own
 
 
 class _Sample(NamedTuple):
@@ -49,6 +51,7 @@ class _Program:
         description, self._held = schedule.contraction, schedule.settings.held
         if self._held:
             self._order, self._others = k.pointer("order", torch.int64), k.pointer("others", torch.int64)
+        self._last = k.integer("samples") - 1
         self._operands = [
             Matrix(k.pointer(f"operand{n}", dtype), k.integer(f"stride{n}")) for n in range(len(description.operands))
         ]
@@ -59,11 +62,7 @@ class _Program:
         self._table = Table(*map(k.pointer, Table._fields, (torch.int32, torch.uint16, dtype)))
         self._slots, paths = k.scratch(dtype, schedule.scratch), description.paths
         self._spare = k.scratch(dtype, max((len(path.terms.coefficients) for path in paths), default=0))
-        mixing = [path for path in paths if path.mixed]
-        widest = round_up(max((path.channels for path in mixing), default=0), self._lanes)
-        dim = max((path.factors[-1].block.dim for path in mixing), default=0)
-        self._pulled, self._pushed = (k.scratch(dtype, dim * widest) for _ in range(2))
-        self._transposed = new_tile(k, dtype, max((path.mixed for path in mixing), default=0), widest).data
+        self._mixer = Mixer(k, dtype, paths, schedule.settings.batch)
 
     def holding(self, kind: str, row: Index) -> Iterator[None]:
         """Keeps open the blocks of one row."""
@@ -86,7 +85,7 @@ class _Program:
                 for place in opened:
                     self._open(place, sample)
                 with self._k.loop(0, step.path.repeats) as repeat:
-                    self._apply(number, sample, repeat, None)
+                    self._apply(number, sample, repeat)
                 for place in closed:
                     self._close(place, sample)
 
@@ -96,29 +95,38 @@ class _Program:
         for sample in self._samples(first, count) if opened else ():
             for place in opened:
                 self._open(place, sample)
+        targets = step.sources[-1], step.results[-1]
         with k.loop(0, step.path.repeats) as repeat:
-            stale = k.variable(k.value(1, torch.bool))
-            for sample in self._samples(first, count):
-                skipped = step.sources[skipped_factor(step.path) or 0] if step.skips else None
-                counts = self._view(skipped, sample, repeat).data[0].differs(0) if skipped else k.value(1, torch.bool)
-                with k.when(counts):
-                    self._apply(number, sample, repeat, stale)
-                    stale.set(0)
+            if step.skipped or self._held or any(place and place.rows != SAMPLE for place in targets):
+                stale = k.variable(k.value(1, torch.bool))
+                for sample in self._samples(first, count):
+                    single = (
+                        self._view(step.skipped, sample, repeat).data[0] if step.skipped else k.value(1, torch.int64)
+                    )
+                    with k.when(single.differs(0)):
+                        self._apply(number, sample, repeat, stale)
+            else:
+                *_, matrix, target = self._uses(number, _Sample(0, self._rows | {SAMPLE: first}), repeat)
+                batch = Batch(count, *map(self._sample_stride, targets))
+                self._mixer.transpose(step.path, matrix)
+                self._mixer.pull(step.path, target, batch)
+                for sample in self._samples(first, count):
+                    stand_in = self._mixer.stand_in(step.path, sample.number)
+                    self._contract(step, (*self._uses(number, sample, repeat)[:-2], stand_in))
+                self._mixer.push(step.path, matrix, target, batch)
         for sample in self._samples(first, count) if closed else ():
             for place in closed:
                 self._close(place, sample)
 
     def _samples(self, first: Value, count: Value) -> Iterator[_Sample]:
-        batch = self._schedule.settings.batch
         with self._k.loop(0, count) as n:
             at = first + n
             if self._held:
-                other = next(kind for kind in ("sender", "receiver") if kind != self._held)
-                yield _Sample(
-                    n, self._rows | {SAMPLE: self._order[at], other: self._others[at]}, self._order[at + count]
-                )
+                other = RECEIVER if self._held == SENDER else SENDER
+                ahead = self._order[minimum(at + count, self._last)]
+                yield _Sample(n, self._rows | {SAMPLE: self._order[at], other: self._others[at]}, ahead)
             else:
-                yield _Sample(n, self._rows | {SAMPLE: at}, at + batch)
+                yield _Sample(n, self._rows | {SAMPLE: at}, at + count)
 
     def _memory(self, place: Place, row: Index) -> Pointer:
         if not place.is_result:
@@ -131,6 +139,11 @@ class _Program:
         """Of the components and of the repeats, where the place is worked on."""
         shape, width = place.shape, place.shape.width(self._lanes)
         return (shape.component, shape.repeat) if place.is_direct else (width, shape.dim * width * (shape.repeat > 0))
+
+    def _sample_stride(self, place: Place | None) -> Index:
+        if place and place.is_direct:
+            return (self._results[place.number][0] if place.is_result else self._operands[place.number]).row
+        return place.per_sample if place else 0
 
     def _view(self, place: Place, sample: _Sample, repeat: Index = 0) -> Matrix:
         component, stride = self._strides(place)
@@ -146,10 +159,11 @@ class _Program:
             clear(k, self._view(place, sample).data, shape.repeats, repeat, shape.dim, component, width)
         elif not place.is_result and not place.is_direct:
             copy_in(k, self._view(place, sample).data, self._memory(place, sample.rows[place.rows]), shape)
-        if place.rows == SAMPLE and self._held and not place.is_result and shape.dim == shape.repeats == shape.channel:
-            # Edges come in any order, and a batch reads several at once: too much for a hardware prefetcher.
+        span = shape.dim * shape.repeats * shape.channels
+        if place.rows == SAMPLE and span * self._slots.dtype.itemsize <= _MOST_PREFETCHED:
+            # Edges come in any order, and paths jump about in a row: too much for a hardware prefetcher.
             ahead = self._memory(place, sample.ahead)
-            with k.loop(0, shape.channels, CACHE_LINE // ahead.dtype.itemsize, unroll=8) as at:
+            with k.loop(0, span, CACHE_LINE // ahead.dtype.itemsize, unroll=4) as at:
                 ahead.prefetch(at, level=2)
 
     def _close(self, place: Place, sample: _Sample) -> None:
@@ -157,46 +171,28 @@ class _Program:
             block, slot = self._memory(place, sample.rows[place.rows]), self._view(place, sample).data
             copy_out(self._k, block, slot, place.shape, place.is_added)
 
-    def _apply(self, number: int, sample: _Sample, repeat: Index, stale: Value | None) -> None:
-        """One path, for one sample and one repeat. The transposed matrix is made anew unless `stale` is false."""
-        step = self._schedule.steps[number]
-        uses = tuple(
-            Use(
-                self._view(source, sample, repeat) if source else None,
-                self._view(result, sample, repeat) if result else None,
-                factor.block.dim,
-                bool(factor.block.channel),
-                bool(result) and not (result.is_replaced and result.steps[0] == number),  # type: ignore[union-attr]
-                step.results.index(result) if result else n,
-            )
-            for n, (factor, source, result) in enumerate(
-                zip(step.path.factors, step.sources, step.results, strict=True)
-            )
-        )
-        if step.path.mixed:
-            self._mix(step, uses, stale)
-        else:
-            self._contract(step, uses)
+    def _apply(self, number: int, sample: _Sample, repeat: Index, stale: Variable | None = None) -> None:
+        """One path, for one sample and one repeat. A matrix is transposed anew unless `stale` is false."""
+        step, uses = self._schedule.steps[number], self._uses(number, sample, repeat)
+        if not step.path.mixed:
+            return self._contract(step, uses)
+        *inner, matrix, target = uses
+        stale = self._k.variable(self._k.value(1, torch.bool)) if stale is None else stale
+        with self._k.when(stale):
+            self._mixer.transpose(step.path, matrix)
+        stale.set(0)
+        self._mixer.pull(step.path, target, None)
+        self._contract(step, (*inner, self._mixer.stand_in(step.path, 0)))
+        self._mixer.push(step.path, matrix, target, None)
 
-    def _mix(self, step: Step, uses: tuple[Use, ...], stale: Value | None) -> None:
-        """The target is pulled back through the matrix, and the derivative by that is pushed on to both."""
-        k, path, (*inner, matrix, target) = self._k, step.path, uses
-        sizes, width = (path.channels, path.mixed), round_up(path.channels, self._lanes)
-        pulled, pushed, transposed = (Matrix(data, width) for data in (self._pulled, self._pushed, self._transposed))
-        assert matrix.source is not None
-        stride, wanted = path.factors[-2].block.channel, inner_wanted(path)
-        weights, pulls = Matrix(matrix.source.data, stride), any(wanted[:-1])
-        if pulls and target.source:
-            with k.when(k.value(1, torch.bool) if stale is None else stale):
-                load_tile(k, transposed, weights.T, *sizes[::-1])
-            mix(k, pulled, target.source, transposed, target.dim, *sizes[::-1], False, "")
-        stand_in = Use(pulled if pulls else None, pushed if wanted[-1] else None, target.dim, True, False, len(inner))
-        self._contract(step, (*inner, stand_in))
-        if target.result:
-            mix(k, target.result, pushed, weights, target.dim, *sizes, True, "b")
-        if matrix.result and target.source:
-            gradient = Matrix(matrix.result.data, stride)
-            mix(k, gradient, pushed.T, target.source, path.channels, target.dim, path.mixed, matrix.add, "c")
+    def _uses(self, number: int, sample: _Sample, repeat: Index) -> tuple[Use, ...]:
+        step, uses = self._schedule.steps[number], list[Use]()
+        for (block, _, _), source, result in zip(step.path.factors, step.sources, step.results, strict=True):
+            views = (self._view(place, sample, repeat) if place else None for place in (source, result))
+            add = result is not None and not (result.is_replaced and result.steps[0] == number)
+            twin = step.results.index(result) if result else len(uses)
+            uses.append(Use(next(views), next(views), block.dim, bool(block.channel), add, twin))
+        return tuple(uses)
 
     def _contract(self, step: Step, uses: tuple[Use, ...]) -> None:
         width = round_up(step.path.channels, self._lanes)

@@ -40,7 +40,7 @@ class Step(NamedTuple):
     results: list[Place | None]
     tables: dict[int, tuple[int, ...]] | None  # for each factor with a result; None for immediates
     shares_matrix: bool  # so that the samples take turns with each part of it
-    skips: bool  # the zeros of the first factor that is one scalar, such as a one-hot vector's entries
+    skipped: Place | None  # one number for each repeat, such as a one-hot vector's: where it is 0, nothing is added
 
 
 def inner_terms(path: Path) -> Terms:
@@ -51,16 +51,6 @@ def inner_terms(path: Path) -> Terms:
 def inner_wanted(path: Path) -> list[bool]:
     wanted = [factor.result is not None for factor in path.factors]
     return [*wanted[:-2], any(wanted[-2:])] if path.mixed else wanted
-
-
-def skipped_factor(path: Path) -> int | None:
-    """A factor that is a single number for each repeat, and has no result: where it is 0, there is nothing to add."""
-    single = (
-        n
-        for n, (b, _, result) in enumerate(path.factors)
-        if b.dim == 1 and result is None and not b.channel and not b.mixed
-    )
-    return next(single, None) if path.repeats > 1 else None
 
 
 class Schedule:
@@ -95,7 +85,15 @@ class Schedule:
             wanted = [n for n, flag in enumerate(inner_wanted(path)) if flag]
             tables = {n: self.tables.add(inner_terms(path), tuple(dims), n) for n in wanted}
         shares = bool(path.mixed) and all(p.rows == SHARED for p in (sources[-2], results[-2]) if p)
-        return Step(path, sources, results, tables, shares, shares and skipped_factor(path) is not None)
+        return Step(path, sources, results, tables, shares, self._skipped(path, sources) if shares else None)
+
+    def _skipped(self, path: Path, sources: list[Place | None]) -> Place | None:
+        """An operand that is nothing but such numbers, and has no result here."""
+        for (block, _, result), place in zip(path.factors, sources, strict=True):
+            is_single = result is None and block.dim == 1 and not block.channel and not block.mixed
+            if place and is_single and 1 < place.shape.repeats == self.contraction.operands[place.number].size:
+                return place
+        return None
 
     def _place(self, step: int, path: Path, block: Block, number: int | None, is_result: bool) -> Place | None:
         if number is None:
@@ -122,8 +120,7 @@ class Schedule:
                 starts_zero = place.rows not in (SAMPLE, self.settings.held)
                 place.is_direct &= len(same) == 1 or starts_zero
                 place.is_added = starts_zero or place is not same[0]
-                is_target = bool(step.path.mixed) and place is step.results[-1]
-                whole = (step.path.repeats == 1 or place.shape.repeat > 0) and not step.skips and not is_target
+                whole = (step.path.repeats == 1 or place.shape.repeat > 0) and not step.skipped
                 place.is_replaced = whole and self.is_brief(place) and not (place.is_direct and starts_zero)
 
     def _allocate(self) -> int:
