@@ -1,4 +1,4 @@
-"""Coefficients as immediates against a table, as a convolution's code grows with the degree."""
+"""Coefficients as immediates against a table, as a channel-wise product's code grows with the degree."""
 
 import time
 from functools import partial
@@ -12,7 +12,7 @@ from gapless.kernels.contraction import cpu
 from .. import products
 from ..harness import OURS, Case, Contender, Context, Target, speedup
 
-NODES, EDGES = 25, 1000
+SAMPLES = 500
 
 
 def coefficients(context: Context, degree: int, channels: int) -> Case:
@@ -20,12 +20,12 @@ def coefficients(context: Context, degree: int, channels: int) -> Case:
     tp = eq.ChannelwiseTensorProduct(
         [(channels, ir) for _, ir in harmonics], harmonics, harmonics, shared_weights=False
     )
-    inputs, edges, first_calls = products.operands(tp, EDGES, NODES), torch.randint(NODES, (2, EDGES)), {}
+    inputs, first_calls = products.operands(tp, SAMPLES), {}
 
     def contender(name: str, budget: int) -> Contender:
         def run() -> list[torch.Tensor]:
             with mock.patch.object(cpu, "BUDGET", budget):
-                return [eq.Convolution(tp)(*inputs, *edges)]
+                return [tp(*inputs)]
 
         start = time.perf_counter()
         run()
@@ -48,5 +48,5 @@ def coefficients(context: Context, degree: int, channels: int) -> Case:
 CASES = {
     f"L={degree}, {channels} channels": partial(coefficients, degree=degree, channels=channels)
     for degree in (2, 3, 4, 6, 8)
-    for channels in (16, 128)
+    for channels in (16, 64)
 }

@@ -7,12 +7,15 @@ import torch
 from .. import product_cases, products
 from ..harness import Case, Context
 
-NODES, EDGES = 100, 4000
+DEGREE = 40
 
 
 def convolution(context: Context, name: str, order: int) -> Case:
     tp = products.problem(context.data, "channelwise", name)
-    return product_cases.case(tp, order, 25, torch.randint(NODES, (2, EDGES)), NODES)
+    edges = 10_000
+    while edges * tp.irreps_out.dim * 4 > 2e8:  # the peers hold a dozen such tensors in double backward
+        edges //= 2
+    return product_cases.case(tp, order, 25, torch.randint(edges // DEGREE, (2, edges)), edges // DEGREE)
 
 
 CASES = {

@@ -19,7 +19,7 @@ from .schedule import Schedule, Settings
 __all__ = ["OutOfRange", "contract"]
 
 Edges = tuple[torch.Tensor, torch.Tensor]  # senders and receivers
-BUDGET = 12_000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement
+BUDGET = 6000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement
 _EDGE_BATCH, _MATRIX_BATCH = 8, 48
 _TASKS = 8  # for each thread, where tasks need no copies of their own
 _COPIES = 0.08  # of all operands and results: the most memory for the threads' copies of the senders' results
