@@ -2,11 +2,13 @@
 
 from . import equivariant, sparse
 from .adapters import accelerate
+from .autobatch import MapReport, map
 from .kernels.operator import SlowPathWarning
 from .ragged import RaggedTensor, TokenBatchSampler, collate, from_packed, from_padded, pack, register_collate
 
 __version__ = "0.1.0"
 __all__ = [
+    "MapReport",
     "RaggedTensor",
     "SlowPathWarning",
     "TokenBatchSampler",
@@ -15,6 +17,7 @@ __all__ = [
     "equivariant",
     "from_packed",
     "from_padded",
+    "map",
     "pack",
     "register_collate",
     "sparse",

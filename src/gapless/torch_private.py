@@ -17,6 +17,11 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NO_OVERRIDE = torch._C._disabled_torch_function_impl
 # Inside this context a RaggedTensor is its packed values.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+# Inside this context neither subclasses nor modes see a call.
+without_torch_function = torch._C.DisableTorchFunction
+# `make_subclass(cls, tensor)`: an instance on the same memory, in about a microsecond.
+make_subclass: Any = torch.Tensor._make_subclass
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # TransformerEncoder asks this before it converts a batch to torch's own nested tensor.
 mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 # What `nn.utils.rnn.pack_padded_sequence` calls once it has sorted the items.
@@ -53,7 +58,7 @@ def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
             return False
         if x.is_nested or x.layout is not torch.strided or x.is_neg():
             return False
-    return not (torch._C._is_any_autocast_enabled() or is_transformed() or is_observed())
+    return not (is_any_autocast_enabled() or is_transformed() or is_observed())
 
 
 def overrides_ops(x: object) -> bool:
@@ -136,6 +141,25 @@ def without_storage(cls: type, like: torch.Tensor, device: torch.device) -> Any:
     )
     made._is_param = True
     return made
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Makes one Python object hold the other's tensor, as a plain one. `other` must not be used afterwards."""
+    torch._C._swap_tensor_impl(tensor, other)
+    vars(tensor).clear()
+    tensor.__class__ = torch.Tensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for tensors that share memory, also on the meta device."""
+    return torch._C._storage_address(tensor)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of the module runs more than its `forward`."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    hooks = [getattr(module, f"_{k}") or getattr(torch.nn.modules.module, f"_global_{k}") for k in kinds]
+    return any(hooks) or module._compiled_call_impl is not None
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

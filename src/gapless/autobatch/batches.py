@@ -1,0 +1,148 @@
+"""The results of a group, held in one tensor, and the gathering of rows from several of those for the next group."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..kernels.offsets import Integers, running_sum
+from ..ragged import RaggedTensor, pack
+from ..ragged.form import BATCH, STATIC, Form
+from ..ragged.layout import Layout, on_device
+from ..ragged.tensor import items_of, mark
+
+# Backward of an index fills a gradient as large as its source. To keep that linear, a smaller share of the rows than
+# this is taken from views, which all share one node of the graph.
+_LEAST_SHARE = 16
+_FEW = 2  # rows from one batch, for which a stack of views is cheaper than an index
+
+
+class Batch:
+    """A row for each call, ragged in exactly the dims that differ. With no size, one tensor for all the calls."""
+
+    def __init__(self, tensor: torch.Tensor, size: int | None) -> None:
+        self.tensor, self.size = tensor, size
+        self._last: tuple[Any, Batch] | None = None
+
+    @functools.cached_property
+    def rows(self) -> Sequence[torch.Tensor]:
+        with torch.enable_grad():
+            return items_of(self.tensor) if type(self.tensor) is RaggedTensor else self.tensor.unbind()
+
+    def row(self, number: int) -> torch.Tensor:
+        return self.tensor if self.size is None else self.rows[number]
+
+    @functools.cached_property
+    def entries(self) -> tuple[Batch, list[int]] | None:
+        """The entries along each row's first dim as a batch of their own, and where each row's start."""
+        x = self.tensor
+        with torch.enable_grad():
+            if self.size is None:
+                return Batch(x, len(x)), []
+            if not isinstance(x, RaggedTensor):
+                return Batch(x.flatten(0, 1), self.size * x.size(1)), (np.arange(self.size) * x.size(1)).tolist()
+            layout, dims = x._form
+            if layout.axes == 1 and dims[1] == 0:
+                return Batch(x.values(), layout.total), layout.starts.tolist()
+        return None
+
+    def take(self, rows: list[int]) -> Batch:
+        """Without autograd, the last answer is kept: a decoder asks for the same rows at each step."""
+        if self.size is None or (len(rows) == self.size and rows == list(range(self.size))):
+            return self
+        if self._last and self._last[0] == rows:
+            return self._last[1]
+        x = self.tensor
+        if type(x) is RaggedTensor or not self.is_indexed(len(rows)):
+            found = joined([self.rows[row] for row in rows])
+        else:
+            found = Batch(x.index_select(0, on_device(np.array(rows), x.device)), len(rows))
+        self._last = None if x.requires_grad else (rows, found)
+        return found
+
+    def is_indexed(self, count: int) -> bool:
+        return count * _LEAST_SHARE >= (self.size or 0) or not self.tensor.requires_grad
+
+
+Row = tuple[Batch, int]
+Column = Batch | list[Row]  # one operand of each call of a group, in order
+
+
+def rows_of(column: Column, size: int) -> list[Row]:
+    return [(column, n) for n in range(size)] if isinstance(column, Batch) else column
+
+
+def joined(parts: Sequence[torch.Tensor]) -> Batch:
+    shapes = {part.shape for part in parts}
+    if len(shapes) == 1:
+        return Batch(torch.stack(list(parts)), len(parts))
+    return Batch(pack(parts, ragged_dims(np.array(list(shapes)))), len(parts))
+
+
+def gathered(column: Column, is_uniform: bool) -> Batch:
+    """`is_uniform` says that all rows have one shape."""
+    if isinstance(column, Batch):
+        return column
+    first = column[0][0]
+    if all(batch is first for batch, _ in column):
+        return first.take([row for _, row in column])
+    if first.size is None and all(batch.tensor is first.tensor for batch, _ in column):
+        return first
+    if not is_uniform:
+        return joined([batch.row(row) for batch, row in column])
+    sources: dict[Batch, list[int]] = {}
+    for place, (batch, _) in enumerate(column):
+        sources.setdefault(batch, []).append(place)
+    parts, order, loose = [], [], []
+    for batch, places in sources.items():
+        if (
+            batch.size is None
+            or len(places) <= _FEW
+            or type(batch.tensor) is RaggedTensor
+            or not batch.is_indexed(len(places))
+        ):
+            loose += places
+        else:
+            parts.append(batch.take([column[place][1] for place in places]).tensor)
+            order += places
+    if loose:
+        loose.sort()
+        parts.append(torch.stack([column[place][0].row(column[place][1]) for place in loose]))
+    found, order = parts[0] if len(parts) == 1 else torch.cat(parts), order + loose
+    if order != list(range(len(order))):
+        found = found.index_select(0, on_device(np.argsort(order), found.device))
+    return Batch(found, len(column))
+
+
+def ragged_dims(shapes: Integers) -> list[int]:
+    """Of `(calls, rank)` shapes, the dims that differ."""
+    return np.flatnonzero((shapes != shapes[0]).any(0)).tolist()
+
+
+def from_values(values: torch.Tensor, shapes: Integers, ragged: Sequence[int]) -> torch.Tensor:
+    """The batch of these shapes whose packed values, with `ragged` as its ragged dims, are these."""
+    dims = [ragged.index(dim) if dim in ragged else STATIC for dim in range(shapes.shape[1])]
+    static = [size for dim, size in enumerate(shapes[0].tolist()) if dim not in ragged]
+    return mark(values.reshape(len(values), *static), Form(Layout.of(*shapes.T[list(ragged)]), (BATCH, *dims)))
+
+
+def sizes_of(x: RaggedTensor) -> Integers:
+    """`(batch, rank)`: each item's shape."""
+    layout, dims = x._form
+    static = iter(x.as_subclass(torch.Tensor).shape[1:])
+    sizes = [np.full(layout.batch, next(static)) if kind == STATIC else layout.lengths(kind) for kind in dims[1:]]
+    return np.stack(sizes, 1)
+
+
+def runs(x: torch.Tensor, starts: Integers, shapes: Integers) -> Batch:
+    """For each shape, as many rows from its start on as its first dim has."""
+    lengths = shapes[:, 0]
+    offsets = running_sum(lengths)
+    values = x.index_select(0, on_device(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths), x.device))
+    if ragged_dims(shapes):
+        return Batch(from_values(values, shapes, [0]), len(shapes))
+    return Batch(values.view(len(shapes), *shapes[0].tolist()), len(shapes))

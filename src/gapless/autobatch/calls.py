@@ -1,0 +1,221 @@
+"""What is known of a call before it runs: its operands' and results' shapes, and whether it can wait."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..ragged.dispatch import Op, name_of, named
+from ..ragged.trees import leaves, mapped
+from ..torch_private import storage_id, version_of
+
+# Grad mode, and the device and dtype of each autocast that is on.
+State = tuple[bool, tuple[tuple[str, torch.dtype], ...]]
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_WRITING = {"__setitem__", "__delitem__", "__set__", "__delete__", *(f"__i{name}__" for name in _OPERATORS.split())}
+_NEVER_DEFERRED = {*named("tensor as_tensor asarray cuda xpu pin_memory backward register_hook"), torch.autograd.grad}
+_MEASURED = set(named("lstm gru rnn_tanh rnn_relu"))  # on meta tensors these take a millisecond a step
+
+
+class Meta:
+    """All of a tensor but its values. Equal ones are mostly one object, so that they hash fast."""
+
+    __slots__ = ("blank", "device", "dtype", "requires_grad", "shape", "stride")
+
+    def __init__(
+        self, shape: torch.Size, stride: tuple[int, ...], dtype: Any, device: Any, requires_grad: bool
+    ) -> None:
+        self.shape, self.stride, self.dtype, self.device, self.requires_grad = (
+            shape,
+            stride,
+            dtype,
+            device,
+            requires_grad,
+        )
+        with torch.inference_mode(False):
+            self.blank = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+
+
+_meta = functools.lru_cache(1 << 16)(Meta)
+
+
+def meta_of(x: torch.Tensor) -> Meta:
+    return _meta(x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+
+
+class Operand:
+    """Stands for a tensor in a call's arguments."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Kind(enum.Enum):
+    DEFERRED = enum.auto()
+    EAGER = enum.auto()  # it needs values now: its result is no tensor, or its shape depends on them
+    WRITES = enum.auto()
+
+
+class Output(NamedTuple):
+    meta: Meta
+    alias: int | None  # the operand whose memory it shares
+    is_same: bool  # it is that operand itself
+
+
+class Call:
+    """An op, its constants and its operands' metas. Calls that agree on all of these share one object."""
+
+    def __init__(
+        self, op: Op, args: Any, kwargs: Any, inputs: Sequence[Meta], state: State, constants: Hashable
+    ) -> None:
+        numbers = iter(range(len(inputs)))
+        self.op, self.name, self.inputs, self.state = op, name_of(op), tuple(inputs), state
+        self.args, self.kwargs = mapped(
+            lambda leaf: Operand(next(numbers)) if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs)
+        )
+        self.kind, self.outputs = Kind.EAGER, list[Output]()
+        self.container: Any = None  # the result, with an Operand for each output; None if it is one tensor
+        self.constants = constants  # all the arguments but the tensors, in a form that tells 1 from 1.0
+        if _is_declared_writing(self):
+            self.kind = Kind.WRITES
+        elif op not in _NEVER_DEFERRED and not _moves(self):
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                self._infer()  # what fails here runs at once, and so raises its own error at the user's line
+        self.metas = tuple(output.meta for output in self.outputs)
+        self.shapes = tuple(meta.shape for meta in self.inputs + self.metas)
+        self.is_view = any(output.alias is not None for output in self.outputs)
+
+    def bound(self, operands: Sequence[Any]) -> tuple[Any, Any]:
+        def bind(leaf: Any) -> Any:
+            return operands[leaf.number] if type(leaf) is Operand else leaf
+
+        args = [operands[a.number] if type(a) is Operand else mapped(bind, a) for a in self.args]
+        return args, mapped(bind, self.kwargs) if self.kwargs else self.kwargs
+
+    def __call__(self, operands: Sequence[Any]) -> list[torch.Tensor]:
+        args, kwargs = self.bound(operands)
+        return tensors_in(self.op(*args, **kwargs))
+
+    def result(self, outputs: Sequence[torch.Tensor]) -> Any:
+        if self.container is None:
+            return outputs[0]
+        return type(self.container)([None if leaf is None else outputs[leaf.number] for leaf in self.container])
+
+    def _infer(self) -> None:
+        device = next((meta.device for meta in self.inputs if meta.device.type != "cpu"), self.inputs[0].device)
+        operands = self._stand_ins("meta" if self.op not in _MEASURED else None)
+        versions, result = list(map(version_of, operands)), self._trial(operands)
+        if versions != list(map(version_of, operands)):
+            self.kind = Kind.WRITES
+            return
+        if self.state[1]:  # autocast passes over meta tensors
+            result = self._trial(operands := self._stand_ins(None))
+        found = [result] if isinstance(result, torch.Tensor) else [x for x in result if x is not None]
+        if not found or not all(type(x) is torch.Tensor and x.layout == torch.strided for x in found):
+            return
+        if any(x.is_conj() or x.is_neg() for x in found) or len({id(x) for x in found}) < len(found):
+            return
+        if not isinstance(result, torch.Tensor):
+            numbers = iter(range(len(found)))
+            self.container = type(result)([None if x is None else Operand(next(numbers)) for x in result])
+        for x in found:
+            alias = next((n for n, operand in enumerate(operands) if storage_id(operand) == storage_id(x)), None)
+            meta = _meta(x.shape, x.stride(), x.dtype, device, x.requires_grad)
+            self.outputs.append(Output(meta, alias, alias is not None and x is operands[alias]))
+        self.kind = Kind.DEFERRED
+
+    def _stand_ins(self, device: str | None) -> list[torch.Tensor]:
+        def stand_in(meta: Meta) -> torch.Tensor:
+            cells = meta.blank.untyped_storage().nbytes() // meta.dtype.itemsize
+            storage = (torch.empty if device else torch.zeros)(cells, dtype=meta.dtype, device=device or meta.device)
+            return storage.as_strided(meta.shape, meta.stride).detach().requires_grad_(meta.requires_grad)
+
+        return list(map(stand_in, self.inputs))
+
+    def _trial(self, operands: list[torch.Tensor]) -> Any:
+        args, kwargs = self.bound(operands)
+        if not operands[0].is_meta:
+            with torch.random.fork_rng(devices=[]):
+                return self.op(*args, **kwargs)
+        if self.op is F.multi_head_attention_forward and not kwargs["need_weights"]:  # its many steps are slow too
+            tracked = self.state[0] and any(x.requires_grad for x in operands)
+            return args[0].new_empty(args[0].shape, requires_grad=tracked), None
+        if self.op in (torch.Tensor.to, torch.Tensor.cpu):  # the device stays: see `_moves`
+            args, kwargs = mapped(lambda a: "meta" if isinstance(a, str | torch.device) else a, (args, kwargs))
+            return torch.Tensor.to(*args, **kwargs)
+        return self.op(*args, **kwargs)
+
+
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    return [result] if isinstance(result, torch.Tensor) else [x for x in leaves(result) if isinstance(x, torch.Tensor)]
+
+
+def written(call: Call) -> list[int]:
+    """The operands that a writing call may change."""
+    targets = call.kwargs.get("out") or (
+        call.args[0] if call.args and _is_named_writing(call) else (call.args, call.kwargs)
+    )
+    if call.op is F.batch_norm:
+        targets = call.args[1:3]
+    return [leaf.number for leaf in leaves(targets) if type(leaf) is Operand]
+
+
+def _is_named_writing(call: Call) -> bool:
+    name = getattr(call.op, "__name__", "")
+    return name in _WRITING or (name.endswith("_") and not name.endswith("__")) or bool(call.kwargs.get("inplace"))
+
+
+def _is_declared_writing(call: Call) -> bool:
+    """Running statistics and renormalised embeddings change without a trace on meta tensors."""
+    options = call.kwargs
+    if call.op is F.batch_norm:
+        return options["training"] and any(call.args[1:3])
+    if call.op in (torch.batch_norm, torch.instance_norm, torch.native_batch_norm):
+        return True
+    if call.op is F.instance_norm:
+        return options["use_input_stats"] and options["running_mean"] is not None
+    return _is_named_writing(call) or options.get("out") is not None or options.get("max_norm") is not None
+
+
+def _moves(call: Call) -> bool:
+    """Whether a result may be on another device than the operands."""
+    devices = {
+        meta.device for meta in call.inputs if meta.shape or meta.device.type != "cpu" or call.name in ("to", "type_as")
+    }
+    if call.name == "to":
+        given = [a for a in (*call.args, call.kwargs.get("device")) if isinstance(a, str | int | torch.device)]
+        return (
+            any(type(a) is int for a in given)
+            or len(devices | {torch.device(a) for a in given if type(a) is not bool}) > 1
+        )
+    if call.name == "cpu":
+        devices.add(torch.device("cpu"))
+    return len(devices) > 1 or call.kwargs.get("device") is not None or call.name == "type"
+
+
+def current_state() -> State:
+    devices = ("cpu", "cuda", "xpu", "mps")
+    return torch.is_grad_enabled(), tuple(
+        (d, torch.get_autocast_dtype(d)) for d in devices if torch.is_autocast_enabled(d)
+    )
+
+
+@contextlib.contextmanager
+def in_state(state: State) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if state[0] and torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(state[0]))
+        wanted, now = dict(state[1]), dict(current_state()[1])
+        for device in wanted.keys() | now.keys():
+            stack.enter_context(torch.autocast(device, wanted.get(device), enabled=device in wanted))
+        yield

@@ -1,0 +1,217 @@
+"""Runs a group: each step as one batched call where a rule allows, else shape by shape, else one by one."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..kernels.offsets import running_sum
+from ..ragged import RaggedTensor
+from .batches import Batch, Column, gathered, joined, ragged_dims, rows_of, runs, sizes_of
+from .calls import Call, State, current_state, in_state, tensors_in
+from .graph import Node, located
+from .report import MapReport
+from .rules import RULES, Each, Group, Unbatchable, first_dim_index, promotes_differently
+
+_KINDS = 3  # of last dims, up to which they are taken for different features, not for lengths
+_LARGE = 4096  # elements: a tensor this large that many calls use is a weight, and is not worth copying for each
+_Failure = (Unbatchable, RuntimeError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
+
+
+class Executor:
+    def __init__(self, report: MapReport) -> None:
+        self._report, self._state = report, current_state()
+
+    def run(self, nodes: list[Node]) -> None:
+        programs = [node.program for node in nodes]
+        first, size, is_uniform = programs[0], len(nodes), len(set(programs)) == 1
+        columns: list[Column | None] = [
+            _column([node.inputs[n] for node in nodes]) for n in range(len(nodes[0].inputs))
+        ]
+        last_uses = {n: at for at, step in enumerate(first.steps) for n in step.operands if type(n) is int}
+        last_uses |= dict.fromkeys(first.results, -1)
+        for at, step in enumerate(first.steps):
+            calls = [step.call] * size if is_uniform else [program.steps[at].call for program in programs]
+            operands: list[Any] = []
+            for place, operand in enumerate(step.operands):
+                if type(operand) is int:
+                    operands.append(columns[operand])
+                else:
+                    held: Any = [p.steps[at].operands[place] for p in (programs[:1] if is_uniform else programs)]
+                    operands.append(Batch(operand, None) if is_uniform else [(Batch(x, None), 0) for x in held])
+            with self._entered(step.call.state):
+                columns += self._step(nodes, calls, operands)
+            for place, operand in enumerate(step.operands):
+                if type(operand) is int:  # what was gathered serves the later steps too
+                    columns[operand] = None if last_uses[operand] == at else operands[place]
+        results: Any = [columns[n] for n in first.results]
+        for row, node in enumerate(nodes):
+            node.columns, node.row = results, row
+
+    def _entered(self, state: State) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if state == self._state else in_state(state)
+
+    def _step(self, nodes: list[Node], calls: list[Call], operands: list[Column]) -> list[Column]:
+        """Replaces the columns in `operands` by what it gathers."""
+        call, distinct = calls[0], set(calls)
+        if first_dim_index(call) is not None and (found := _entries(calls, operands[0])):
+            return [found]
+        if len(calls) == 1:
+            return self._one_by_one(nodes, calls, operands, "no other call like it was ready")
+        if promotes_differently(call):
+            return self._one_by_one(nodes, calls, operands, "it mixes dtypes with a tensor of no dims")
+        shapes = {each.shapes for each in distinct}
+        if 1 < len({_last_dims(each) for each in shapes}) <= _KINDS:
+            return self._in_parts(nodes, calls, operands, lambda n: _last_dims(calls[n].shapes))
+        for column, meta in zip(operands, call.inputs, strict=True):
+            if _holds_weights(column, meta.blank.numel()):
+                return self._in_parts(nodes, calls, operands, lambda n, rows=column: id(rows[n][0].tensor))  # type: ignore[misc,index]
+        rule, reason = RULES.get(call.op), "it has no batched rule"
+        is_alike = len(shapes) == 1 and (len(distinct) == 1 or len({each.constants for each in distinct}) == 1)
+        if rule or is_alike:
+            with torch.enable_grad() if not call.state[0] and self._state[0] else contextlib.nullcontext():
+                batches = [gathered(column, len({s[n] for s in shapes}) == 1) for n, column in enumerate(operands)]
+            operands[:] = batches
+            group = Group(calls, len(shapes) == 1)
+            for attempt in [rule] * bool(rule) + [_vectorised] * is_alike:
+                try:
+                    return _checked(group, _apply(attempt, group, batches))
+                except _Failure as error:
+                    reason = f"{next(iter(str(error).splitlines()), type(error).__name__)}".rstrip(".")
+        if is_alike:
+            return self._one_by_one(nodes, calls, operands, reason)
+        return self._in_parts(nodes, calls, operands, lambda n: (calls[n].shapes, calls[n].constants), reason)
+
+    def _in_parts(
+        self,
+        nodes: list[Node],
+        calls: list[Call],
+        operands: list[Column],
+        key: Callable[[int], Hashable],
+        reason: str = "",
+    ) -> list[Column]:
+        parts: dict[Hashable, list[int]] = {}
+        for n in range(len(calls)):
+            parts.setdefault(key(n), []).append(n)
+        rows = [rows_of(column, len(calls)) for column in operands]
+        outputs: list[Any] = [[None] * len(calls) for _ in calls[0].outputs]
+        for members in parts.values():
+            some: Any = [[whole[n] for n in members] for whole in (nodes, calls, *rows)]
+            if len(members) == 1 and reason:
+                found = self._one_by_one(*some[:2], some[2:], f"{reason}, and no other call had its shapes")
+            else:
+                found = self._step(*some[:2], some[2:])
+            for output, column in zip(outputs, found, strict=True):
+                for n, row in zip(members, rows_of(column, len(members)), strict=True):
+                    output[n] = row
+        return outputs
+
+    def _one_by_one(self, nodes: list[Node], calls: list[Call], operands: list[Column], reason: str) -> list[Column]:
+        rows, results = [rows_of(column, len(calls)) for column in operands], []
+        self._report.alone[calls[0].name, reason] += len(calls)
+        for n, (node, call) in enumerate(zip(nodes, calls, strict=True)):
+            try:
+                tensors = [column[n][0].row(column[n][1]) for column in rows]
+                results.append([_viewed(call, tensors[0])] if call.op is torch.Tensor.view else call(tensors))
+            except Exception as error:
+                code, line = node.site
+                where = f'File "{code.co_filename}", line {line}, in {code.co_name}'
+                error.add_note(f"Raised by {call.name} for item {node.item} of gapless.map, called at\n  {where}")
+                raise
+        return [[(Batch(x, None), 0) for x in column] for column in zip(*results, strict=True)]
+
+
+def _viewed(call: Call, x: torch.Tensor) -> torch.Tensor:
+    """A row of a batch need not have the strides that it would have alone."""
+    meta = call.metas[0]
+    return x.reshape(meta.shape) if x.dtype == meta.dtype else x.contiguous().view(meta.dtype)
+
+
+def _column(values: list[Any]) -> Column:
+    """The batch itself, if the values are its rows in order."""
+    first = values[0]
+    if type(first) is tuple:
+        columns, number = first[0].columns, first[1]
+        batch = columns[number]
+        if type(batch) is Batch and batch.size == len(values):
+            for row, value in enumerate(values):
+                if (
+                    type(value) is not tuple
+                    or value[1] != number
+                    or value[0].row != row
+                    or value[0].columns is not columns
+                ):
+                    break
+            else:
+                return batch
+    elif values.count(first) == len(values):
+        return first
+    return list(map(located, values))
+
+
+def _last_dims(shapes: tuple[torch.Size, ...]) -> Hashable:
+    return tuple(shape[-1:] for shape in shapes)
+
+
+def _holds_weights(column: Column, elements: int) -> bool:
+    if isinstance(column, Batch) or elements < _LARGE or any(batch.size is not None for batch, _ in column):
+        return False
+    return 1 < len({id(batch.tensor) for batch, _ in column}) <= len(column) // 2
+
+
+def _entries(calls: list[Call], column: Column) -> Column | None:
+    """Indexing along the first dim. A single entry is only an address, and copies nothing."""
+    rows, starts = rows_of(column, len(calls)), []
+    for call, (batch, row) in zip(calls, rows, strict=True):
+        if (entries := batch.entries) is None:
+            return None
+        starts.append((entries[0], (entries[1][row] if entries[1] else 0) + first_dim_index(call)))  # type: ignore[operator]
+    sources, is_single = dict.fromkeys(batch for batch, _ in starts), len(calls[0].shapes[1]) < len(calls[0].shapes[0])
+    if is_single and not (len(sources) == 1 and rows[0][0].size is None and len(calls) > 1):
+        return starts if calls[0].metas[0].requires_grad == calls[0].inputs[0].requires_grad else None
+    if len(calls) == 1 or len({batch.tensor.shape[1:] for batch in sources}) > 1:
+        return None
+    offsets = dict(zip(sources, running_sum(np.array([batch.size for batch in sources])).tolist(), strict=False))
+    places = np.array([offsets[batch] + start for batch, start in starts])
+    whole = torch.cat([batch.tensor for batch in sources]) if len(sources) > 1 else starts[0][0].tensor
+    if is_single:  # of a table, which may be far too long to make a view of each entry
+        return Batch(whole[torch.from_numpy(places)], len(calls))
+    return runs(whole, places, np.array([call.shapes[1] for call in calls]))
+
+
+def _apply(rule: Any, group: Group, batches: Sequence[Batch]) -> list[torch.Tensor]:
+    operands: list[Any] = [batch.tensor if batch.size is None else Each(batch.tensor) for batch in batches]
+    if all(batch.size is None for batch in batches):  # each call may still draw its own random numbers
+        operands[0] = Each(group.every(operands[0]))
+    if rule is _vectorised:
+        return _vectorised(group, operands)
+    args, kwargs = group.first.bound(operands)
+    return tensors_in(rule(group.first.op, group, *args, **kwargs))
+
+
+def _vectorised(group: Group, operands: list[Any]) -> list[torch.Tensor]:
+    dims = tuple(0 if isinstance(x, Each) else None for x in operands)
+    with warnings.catch_warnings(action="ignore"):  # torch warns where it loops itself
+        run = torch.func.vmap(lambda *tensors: group.first(tensors), dims, randomness="different")
+        return run(*(x.tensor if isinstance(x, Each) else x for x in operands))
+
+
+def _checked(group: Group, results: list[torch.Tensor]) -> list[Column]:
+    """A rule's results must have the very shapes and dtypes that the calls would give alone."""
+    found: list[Column] = []
+    for n, (x, meta) in enumerate(zip(results, group.first.metas, strict=True)):
+        if type(x) is RaggedTensor:
+            shapes = group.shapes(n)
+            sound = x._form.batch_dim == 0 and np.array_equal(sizes_of(x), shapes)
+        else:
+            sound = x.shape == (group.size, *meta.shape) and (group.is_uniform or not ragged_dims(group.shapes(n)))
+        if not sound or x.dtype != meta.dtype:
+            raise Unbatchable("its operands broadcast or promote differently in a batch")
+        if type(x) is RaggedTensor and x._form.layout.axes != len(ragged_dims(shapes)):
+            found.append(joined(x.unbind()))
+        else:
+            found.append(Batch(x, group.size))
+    return found

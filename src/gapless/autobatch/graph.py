@@ -1,0 +1,159 @@
+"""The recorded calls, and the lazy tensors that stand for their results."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..torch_private import become, make_subclass, without_torch_function
+from .batches import Batch, Column
+from .calls import Call, Meta
+
+current = threading.local()  # `recorder`, on a thread that runs an item
+
+
+class Step(NamedTuple):
+    """A call in a program. An operand is the number of an input or of an earlier output, or a tensor."""
+
+    call: Call
+    operands: tuple[int | torch.Tensor, ...]
+
+
+class Program:
+    """What a node runs: one call, or all those of a module. `signature` is what nodes must share to run together."""
+
+    __slots__ = ("metas", "results", "signature", "steps")
+
+    def __init__(
+        self, steps: Sequence[Step], results: Sequence[int], metas: Sequence[Meta], signature: Signature
+    ) -> None:
+        self.steps, self.results, self.metas, self.signature = steps, results, metas, signature
+
+
+class Signature:
+    """With the scheduler's count of the nodes that have yet to run."""
+
+    __slots__ = ("depth", "left", "ready")
+
+    def __init__(self) -> None:
+        self.left, self.depth, self.ready = 0, 0, list[Node]()
+
+
+class Node:
+    __slots__ = ("columns", "depth", "inputs", "item", "missing", "program", "row", "site", "users")
+    row: int
+    depth: int
+    missing: int
+    users: list[Node]
+
+    def __init__(self, program: Program, inputs: list[Value], item: int, site: tuple[Any, int]) -> None:
+        self.program, self.inputs, self.item, self.site = program, inputs, item, site
+        self.columns: Sequence[Column] | None = None  # its group's results, once it has run
+
+
+# An output of a node, or a tensor that existed already.
+Value = tuple[Node, int] | Batch
+
+
+def located(value: Value) -> tuple[Batch, int]:
+    if isinstance(value, Batch):
+        return value, 0
+    node, number = value
+    if node.columns is None:
+        raise RuntimeError(
+            "this tensor has no value: the gapless.map that made it failed, or is running on another thread."
+        )
+    column = node.columns[number]
+    return (column, node.row) if isinstance(column, Batch) else column[node.row]
+
+
+class Origin(NamedTuple):
+    """How a view was taken."""
+
+    parent: torch.Tensor
+    call: Call
+    operands: Sequence[torch.Tensor]
+    number: int
+
+
+class Lazy(torch.Tensor):
+    """A result that may not have been computed. When it is needed for good, it turns into a plain tensor in place."""
+
+    _value: Value
+    _meta: Meta
+    _token: object  # for keys: the meta, or something that also tells which shared tensor it is
+    _origin: Origin | None = None
+    _views: list[weakref.ref[Lazy]] | None = None
+    _is_used = False
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        recorder = getattr(current, "recorder", None)
+        if recorder is None:
+            raise RuntimeError("a tensor from a gapless.map that failed, or runs on another thread, has no value.")
+        return recorder.outside_mode(op, args, kwargs or {})
+
+    # These are asked so often that they skip the dispatch.
+    shape = property(lambda self: self._meta.shape)  # type: ignore[assignment]
+    ndim = property(lambda self: len(self._meta.shape))  # type: ignore[assignment]
+    dtype = property(lambda self: self._meta.dtype)  # type: ignore[assignment]
+    device = property(lambda self: self._meta.device)  # type: ignore[assignment]
+    is_cpu = property(lambda self: self._meta.device.type == "cpu")  # type: ignore[assignment]
+    is_cuda = property(lambda self: self._meta.device.type == "cuda")  # type: ignore[assignment]
+    is_meta = property(lambda self: self._meta.device.type == "meta")  # type: ignore[assignment]
+
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self._meta.shape if dim is None else self._meta.shape[dim]
+
+    def dim(self) -> int:
+        return len(self._meta.shape)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        """Entry by entry, so that items of different lengths make the same calls."""
+        return iter([self[n] for n in range(len(self))])
+
+
+def new_lazy(value: Value, meta: Meta) -> Lazy:
+    lazy = make_subclass(Lazy, meta.blank)
+    lazy._value = value
+    lazy._meta = lazy._token = meta
+    return lazy
+
+
+def family(lazy: Lazy) -> list[Lazy]:
+    """The lazy tensors that share this one's memory, each after its parent."""
+    while lazy._origin and type(lazy._origin.parent) is Lazy:
+        lazy = lazy._origin.parent
+    found = [lazy]
+    for member in found:
+        found += [view for reference in member._views or () if type(view := reference()) is Lazy]
+    return found
+
+
+def make_real(lazy: Lazy) -> None:
+    """Turns it, and all that share its memory, into plain tensors that do so too. Their values must have run."""
+    with without_torch_function(), torch.enable_grad():
+        for member in family(lazy):
+            meta, origin = member._meta, member._origin
+            if origin:
+                with torch.set_grad_enabled(origin.call.state[0]):
+                    real = _own_view(origin)
+            else:
+                batch, row = located(member._value)
+                real = batch.row(row) if meta.requires_grad else batch.row(row).detach()
+                if meta.blank.is_contiguous():
+                    real = real.clone(memory_format=torch.contiguous_format)
+                else:
+                    real = real.new_empty_strided(meta.shape, meta.stride).copy_(real)
+            become(member, real)
+
+
+def _own_view(origin: Origin) -> torch.Tensor:
+    """Any other operand only lends its shape or dtype."""
+    operands = [x._meta.blank if type(x) is Lazy else x for x in origin.operands]
+    found = origin.call(operands)[origin.number]
+    return found.view_as(found) if found is origin.parent else found

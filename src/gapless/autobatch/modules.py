@@ -1,0 +1,211 @@
+"""Records a whole call of a module as one node, and runs custom autograd functions on real tensors.
+
+torch has no hook that can stand in for either, so three of its methods are replaced while a `map` is running. They act
+only on its threads.
+"""
+
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ..ragged.trees import leaves, mapped
+from ..sparse import SparseLinear
+from ..torch_private import storage_id, without_torch_function
+from .batches import Batch
+from .calls import Operand, tensors_in
+from .graph import Lazy, Node, Program, Step, Value, current, family
+from .purity import Guard, guards_if_pure
+from .recorder import Recorder, Unrecordable, state
+from .tape import Shared
+
+_lock, _users = threading.Lock(), 0
+_stock: dict[str, Any] = {}
+
+
+class _Traced(NamedTuple):
+    program: Program
+    result: Any  # with an Operand for each output
+    guards: list[Guard]
+
+
+class _Facts:
+    """About one module. Holding it keeps its id from being reused."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.guards = module, guards_if_pure(module)
+        self.is_scope = next(module.children(), None) is not None or next(module.parameters(), None) is not None
+        self.signatures: dict[Hashable, object] = {}
+
+
+def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    recorder: Recorder | None = getattr(current, "recorder", None)
+    if recorder is None or recorder.eager.is_paused:
+        return _stock["call"](module, *args, **kwargs)
+    key: list[Any] = [id(module), RemovableHandle.next_id, state(), *kwargs]
+    operands: list[Any] = []
+    with without_torch_function():
+        try:
+            recorder.scan((*args, *kwargs.values()) if kwargs else args, key, operands)
+        except Unrecordable:
+            key = []
+        traced = recorder.tape.modules.get(tuple(key))
+        if traced and (not traced.guards or all(names.get(name) is value for names, name, value in traced.guards)):
+            outputs = recorder.add(traced.program, operands)
+            if type(traced.result) is Operand:
+                return outputs[0]
+            return mapped(lambda leaf: outputs[leaf.number] if type(leaf) is Operand else leaf, traced.result)
+    return _record(recorder, module, args, kwargs, tuple(key) if traced is None else (), operands)
+
+
+def _record(
+    recorder: Recorder, module: nn.Module, args: Any, kwargs: Any, key: tuple[Any, ...], operands: list[Any]
+) -> Any:
+    """Op by op. If that shows that it is safe, the nodes are then merged, and the next such call skips the Python."""
+    tape, name = recorder.tape, (id(module), RemovableHandle.next_id)
+    facts = tape.modules.get(name) or tape.modules.setdefault(name, _Facts(module))
+    before = [x._value if type(x) is Lazy else x for x in operands]
+    start, effects, scope = len(tape.pending), recorder.eager.effects, recorder.scope
+    recorder.scope = id(module) if facts.is_scope else scope
+    try:
+        if isinstance(module, SparseLinear) and args:
+            recorder.eager.call(getattr, (module, "weight"), {}, [])  # clears its stored zeros, which changes nothing
+            if type(args[0]) is torch.Tensor:
+                args = (args[0].clone(), *args[1:])  # its kernel would take a plain input at once
+        result = _stock["call"](module, *args, **kwargs)
+    finally:
+        recorder.scope = scope
+    recorder.eager.effects += facts.guards is None
+    if (
+        key
+        and operands
+        and facts.guards is not None
+        and not any(isinstance(x, list) for x in (*args, *kwargs.values()))
+    ):
+        is_clean = effects == recorder.eager.effects and len(tape.pending) > start
+        with without_torch_function():
+            tape.modules[key] = is_clean and _merged(recorder, facts, key, operands, before, start, result)
+    return result
+
+
+def _merged(
+    recorder: Recorder,
+    facts: _Facts,
+    key: tuple[Any, ...],
+    operands: list[Any],
+    before: list[Any],
+    start: int,
+    result: Any,
+) -> _Traced | bool | None:
+    """False if calls with this key can't be merged; None if only this one can't."""
+    tape, outputs = recorder.tape, tensors_in(result)
+    nodes, identities = tape.pending[start:], list(map(_identity, before))
+    if len(set(identities)) < len(identities):
+        return None
+    roots = [id(family(x)[0]) if type(x) is Lazy and not family(x)[0]._origin else None for x in outputs]
+    given = {id(family(x)[0]) for x in operands if type(x) is Lazy}
+    is_written = any(type(x) is Lazy and x._value is not old for x, old in zip(operands, before, strict=True))
+    if is_written or not roots or None in roots or len(set(roots) - given) < len(roots) or not _is_simple(result):
+        return False
+    flattened = _flattened(nodes, identities)
+    if flattened is None or any(_identity(x._value) not in flattened[1] for x in outputs):  # type: ignore[attr-defined]
+        return False
+    steps, numbers = flattened
+    results = [numbers[_identity(x._value)] for x in outputs]  # type: ignore[attr-defined]
+    wiring = tuple(tuple(n if type(n) is int else None for n in step.operands) for step in steps)
+    owners = tuple(token for token in key if type(token) is Shared)
+    signature = tape.signature((key[0], owners, wiring, *results, *(node.program.signature for node in nodes)))
+    # If sizes change which calls it makes, merged nodes would not run together, where most single calls would.
+    kind = (
+        key[2],
+        *(x.dim() for x in operands),
+        *(token for token in key[3:] if isinstance(token, str | tuple | None)),
+    )
+    if facts.signatures.setdefault(kind, signature) is not signature:
+        return False
+    tape.constants.update(storage_id(x) for step in steps for x in step.operands if isinstance(x, torch.Tensor))
+    program = Program(steps, results, [x._meta for x in outputs], signature)  # type: ignore[attr-defined]
+    del tape.pending[start:]
+    for x, merged in zip(outputs, recorder.add(program, operands), strict=True):
+        vars(x).clear()
+        vars(x).update(vars(merged))
+    count = iter(range(len(outputs)))
+    shape = mapped(lambda leaf: Operand(next(count)) if type(leaf) is Lazy else leaf, result)
+    return _Traced(program, shape, facts.guards or [])
+
+
+def _identity(value: Value | torch.Tensor) -> Hashable:
+    if type(value) is tuple:
+        return id(value[0]), value[1]
+    return id(value.tensor if isinstance(value, Batch) else value)
+
+
+def _is_simple(result: Any) -> bool:
+    return all(type(leaf) in (Lazy, type(None), int, float, bool) for leaf in leaves(result))
+
+
+def _flattened(nodes: list[Node], inputs: list[Hashable]) -> tuple[list[Step], dict[Hashable, int]] | None:
+    """The nodes' steps as one program, and the number that each of their outputs has in it."""
+    numbers, steps, count = {identity: n for n, identity in enumerate(inputs)}, [], len(inputs)
+    for node in nodes:
+        local: list[Any] = []
+        for value in node.inputs:
+            if _identity(value) not in numbers and not isinstance(value, Batch):
+                return None
+            local.append(numbers.get(_identity(value), getattr(value, "tensor", None)))
+        for step in node.program.steps:
+            steps.append(Step(step.call, tuple(local[n] if type(n) is int else n for n in step.operands)))
+            local += range(count, count + len(step.call.metas))
+            count += len(step.call.metas)
+        numbers.update(((id(node), n), local[at]) for n, at in enumerate(node.program.results))
+    return steps, numbers
+
+
+def _set_attribute(module: nn.Module, name: str, value: Any) -> None:
+    recorder = getattr(current, "recorder", None)
+    if recorder and not recorder.eager.is_paused:
+        old = getattr(module, name, value)
+        if old is not value and not (type(old) is type(value) and isinstance(old, int | float | str) and old == value):
+            recorder.eager.change_module()
+    _stock["setattr"](module, name, value)
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    recorder, apply = getattr(current, "recorder", None), _stock["apply"].__get__(None, cls)
+    if recorder is None or recorder.eager.is_paused:
+        return apply(*args, **kwargs)
+    eager, tensors = recorder.eager, tensors_in((args, kwargs))
+    eager.effects += 1
+    recorder.tape.report.alone[cls.__name__, "it is a custom autograd function"] += 1
+    eager.is_paused = True
+    try:
+        eager.realise([x for x in tensors if type(x) is Lazy])
+        if not recorder.tape.awaited.isdisjoint(storage_id(x) for x in tensors if type(x) is torch.Tensor):
+            recorder.worker.wait()  # it may write to them
+        return eager.call(apply, args, kwargs, tensors)
+    finally:
+        eager.is_paused = False
+
+
+@contextlib.contextmanager
+def intercepted() -> Iterator[None]:
+    global _users
+    places = {"call": (nn.Module, "__call__"), "setattr": (nn.Module, "__setattr__")}
+    places["apply"] = (torch.autograd.Function, "apply")  # type: ignore[assignment]
+    ours = {"call": _call, "setattr": _set_attribute, "apply": classmethod(_apply)}
+    with _lock:
+        _users += 1
+        for name, (owner, attribute) in places.items() if _users == 1 else ():
+            _stock[name] = vars(owner)[attribute]
+            setattr(owner, attribute, ours[name])
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            for name, (owner, attribute) in places.items() if not _users else ():
+                setattr(owner, attribute, _stock[name])

@@ -1,0 +1,245 @@
+"""Turns an item's torch calls into nodes. Each passes through here, so the common path is spelled out for speed."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..kernels.spmm import Pattern
+from ..ragged.dispatch import Op, getters, named
+from ..torch_private import is_any_autocast_enabled, storage_id, without_torch_function
+from .batches import Batch
+from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, written
+from .eager import Eager
+from .graph import Lazy, Node, Origin, Program, Step, Value, family, new_lazy
+from .items import Crew, Worker
+from .rules import RULES, first_dim_index, signature_of
+from .rules.pointwise import POINTWISE
+from .tape import Shared, Tape, meta_from
+
+_METADATA = {
+    *getters("shape dtype device ndim layout is_cpu is_cuda is_meta is_nested is_sparse is_quantized is_mkldnn nbytes"),
+    *named("size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex element_size __len__"),
+    *named("is_neg is_conj __hash__"),
+}
+_REQUIRES_GRAD, _INDEX = getters("requires_grad")[0], torch.Tensor.__getitem__
+_RAW = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, Pattern}
+_SEQUENCES = {tuple, list, torch.Size}
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sys.modules["gapless"]))
+_RANDOM = set(named("dropout alpha_dropout rrelu bernoulli poisson normal"))
+_REPEATABLE = (POINTWISE | set(named("cat stack matmul __matmul__ clone to contiguous"))) - _RANDOM
+_OUT_OF_PLACE = {
+    writes: op
+    for op in POINTWISE
+    for name in [getattr(op, "__name__", "")]
+    for space in (torch, torch.Tensor)
+    if getattr(space, name, None) is op
+    and (writes := getattr(space, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", None))
+}
+_TRACKING, _NOT_TRACKING = (True, ()), (False, ())
+_MOST_CALLS = 1 << 16
+_calls: dict[Hashable, Call] = {}  # kept from one `map` to the next, since inferring a shape takes up to a millisecond
+_is_library: dict[Any, bool] = {}
+
+
+class Unrecordable(Exception):
+    pass
+
+
+class Entry(NamedTuple):
+    """How to record the calls of one key. `known` holds their results if they are the same for all items."""
+
+    call: Call
+    program: Program | None = None
+    known: list[Shared] | None = None
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, tape: Tape, crew: Crew, worker: Worker) -> None:
+        super().__init__()
+        self.tape, self.worker, self.eager = tape, worker, Eager(tape, crew, worker)
+        self.scope = 0  # the module that is being called: calls in different ones seldom gain from running together
+
+    def __torch_function__(self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if self.eager.is_paused:
+            return op(*args, **kwargs or {})
+        if op in _METADATA and args:
+            return op(args[0]._meta.blank if type(args[0]) is Lazy else args[0], *args[1:], **kwargs or {})
+        key: list[Any] = [op, self.scope, state()]
+        operands: list[Any] = []
+        try:
+            self.scan(args, key, operands)
+            if kwargs:
+                key += kwargs
+                self.scan(kwargs.values(), key, operands)
+        except Unrecordable:
+            return self.eager.run(op, args, kwargs or {}, _suspected_targets(op, args, kwargs or {}))
+        if not operands:
+            return self.eager.make(op, args, kwargs or {})
+        entry = self.tape.entries.get(whole := tuple(key))
+        if entry is None:
+            entry = self.tape.entries[whole] = self._entry(whole, args, kwargs or {}, operands)
+        call, program, _ = entry
+        if program is None or call.is_view:
+            return self._unusual(entry, args, kwargs or {}, operands)
+        outputs = self.add(program, operands)
+        return outputs[0] if call.container is None else call.result(outputs)
+
+    def outside_mode(self, op: Op, args: Any, kwargs: Any) -> Any:
+        """For a lazy tensor in a function that looks for subclasses itself, or in an op that is not recorded."""
+        if self.eager.is_paused:
+            self.eager.realise([x for x in tensors_in((args, kwargs)) if type(x) is Lazy])
+            return op(*args, **kwargs)
+        with without_torch_function():
+            return self.__torch_function__(op, (), args, kwargs)
+
+    def scan(self, arguments: Any, key: list[Any], operands: list[Any]) -> None:
+        for argument in arguments:
+            kind = type(argument)
+            if kind is Lazy:
+                key.append(argument._token)
+                operands.append(argument)
+            elif kind in _RAW:
+                key.append(argument)
+            elif kind is torch.nn.Parameter:
+                key.append(self.tape.parameters.get(id(argument)) or self.tape.share(_strided(argument)))
+                operands.append(argument)
+            elif kind is float or kind is bool:
+                key.append((kind, argument or repr(argument)))
+            elif kind in _SEQUENCES:
+                key.append((kind, len(argument)))
+                self.scan(argument, key, operands)
+            elif kind is torch.Tensor:
+                key.append(meta_of(_strided(argument)))
+                operands.append(argument)
+            elif kind is slice:
+                key.append(kind)
+                self.scan((argument.start, argument.stop, argument.step), key, operands)
+            else:
+                raise Unrecordable
+
+    def add(self, program: Program, operands: list[Any]) -> list[Lazy]:
+        inputs: list[Value] = []
+        for operand in operands:
+            if type(operand) is Lazy:
+                operand._is_used = True
+                inputs.append(operand._value)
+            else:
+                inputs.append(self._held(operand))
+        frame: Any = sys._getframe(2)
+        while _is_library.get(frame.f_code, True) and frame.f_back:
+            code = frame.f_code
+            if _is_library.get(code) or _is_library.setdefault(code, code.co_filename.startswith(_LIBRARIES)):
+                frame = frame.f_back
+        node, tape = Node(program, inputs, self.worker.item, (frame.f_code, frame.f_lineno)), self.tape
+        tape.pending.append(node)
+        outputs = []
+        for number, meta in enumerate(program.metas):
+            outputs.append(lazy := new_lazy((node, number), meta))
+            tape.lazies.append(weakref.ref(lazy))
+        return outputs
+
+    def _held(self, x: torch.Tensor) -> Batch:
+        tape, item = self.tape, self.worker.item
+        if shared := tape.parameters.get(id(x)):
+            return shared.batch
+        storage = storage_id(x)
+        tape.awaited.add(storage)
+        if tape.readers.get(storage, -1) < item:
+            tape.readers[storage] = item
+        # NumPy may write to memory that it shares, unseen. Such memory can't be resized.
+        return Batch(x if x.untyped_storage().resizable() else x.clone(), None)
+
+    def _entry(self, key: tuple[Any, ...], args: Any, kwargs: Any, operands: list[Any]) -> Entry:
+        op, scope, call_state, *tokens = key
+        general = (op, call_state, *(token.meta if type(token) is Shared else token for token in tokens))
+        owners = [token if type(token) is Shared else None for token in tokens if type(token) in (Shared, Meta)]
+        call = _calls.get(general)
+        if call is None:
+            if len(_calls) >= _MOST_CALLS:
+                _calls.clear()
+            metas = [meta_from(token) for token in tokens if type(token) in (Shared, Meta)]
+            constants = tuple(None if type(token) in (Shared, Meta) else token for token in tokens)
+            with without_torch_function():
+                call = _calls[general] = Call(op, args, kwargs, metas, call_state, constants)
+        if call.kind is not Kind.DEFERRED:
+            return Entry(call)
+        if all(owners) and (call.is_view or op in _REPEATABLE) and first_dim_index(call) is None:
+            found = call([owner.batch.tensor for owner in owners if owner])
+            self.tape.constants.update(map(storage_id, found))
+            return Entry(call, known=list(map(Shared, found)))
+        steps, count = [Step(call, tuple(range(len(operands))))], len(operands)
+        signature = self.tape.signature((signature_of(call), scope, *owners))
+        return Entry(call, Program(steps, range(count, count + len(call.metas)), call.metas, signature))
+
+    def _unusual(self, entry: Entry, args: Any, kwargs: Any, operands: list[Any]) -> Any:
+        call, program, known = entry
+        if call.kind is Kind.WRITES:
+            return self._write(call, args, kwargs, operands)
+        if call.kind is Kind.EAGER:
+            if call.op == _REQUIRES_GRAD:
+                return call.inputs[0].requires_grad
+            return self.eager.run(call.op, args, kwargs)
+        if call.name == "unbind" and not (args[1:] or [kwargs.get("dim")])[0]:
+            # Entry by entry, so that items of different lengths make the same calls.
+            return tuple(self.__torch_function__(_INDEX, (), (args[0], n)) for n in range(len(call.metas)))
+        alias, is_same = call.outputs[0][1:]
+        if is_same and call.container is None:
+            return operands[alias]  # type: ignore[index]
+        if call.is_view and type(operands[alias or 0]) is torch.Tensor and not operands[alias or 0].requires_grad:
+            return self.eager.run(call.op, args, kwargs)  # a real view costs less than a node
+        outputs = self.add(program, operands) if program else [self._known(shared) for shared in known or ()]
+        for number, (lazy, output) in enumerate(zip(outputs, call.outputs, strict=True)):
+            if output.alias is not None:
+                parent = operands[output.alias]
+                lazy._origin = Origin(parent, call, operands, number)
+                if type(parent) is Lazy:
+                    parent._views = parent._views or []
+                    parent._views.append(weakref.ref(lazy))
+                else:
+                    self.tape.constants.add(storage_id(parent))
+        return call.result(outputs)
+
+    def _known(self, shared: Shared) -> Lazy:
+        lazy = new_lazy(shared.batch, shared.meta)
+        lazy._token = shared
+        self.tape.lazies.append(weakref.ref(lazy))
+        return lazy
+
+    def _write(self, call: Call, args: Any, kwargs: Any, operands: list[Any]) -> Any:
+        """A pointwise change to a lazy tensor that has no aliases is recorded as its out-of-place form."""
+        target = args[0] if args else None
+        op = call.op if kwargs.get("inplace") and call.op in RULES else _OUT_OF_PLACE.get(call.op)
+        if op and type(target) is Lazy and not target._origin and len(family(target)) == 1:
+            before, count = target._meta, len(self.tape.pending)
+            if call.state[0] or not before.requires_grad:
+                new = self.__torch_function__(op, (), args, kwargs | ({"inplace": False} if op is call.op else {}))
+                if type(new) is Lazy and (new.shape, new.dtype) == (before.shape, before.dtype):
+                    target._value, target._meta, target._token = new._value, new._meta, new._token
+                    return target
+                del self.tape.pending[count:]
+        return self.eager.run(call.op, args, kwargs, [operands[n] for n in written(call)])
+
+
+def state() -> State:
+    if is_any_autocast_enabled():
+        return current_state()
+    return _TRACKING if torch.is_grad_enabled() else _NOT_TRACKING
+
+
+def _strided(x: torch.Tensor) -> torch.Tensor:
+    if x.layout is not torch.strided or x.is_nested or x.is_quantized:
+        raise Unrecordable
+    return x
+
+
+def _suspected_targets(op: Op, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    name = getattr(op, "__name__", "")
+    writes = name in ("__setitem__", "__set__") or name.startswith("__i") or (name.endswith("_") and name[-2:] != "__")
+    return tensors_in([kwargs.get("out"), args[:1] if writes or kwargs.get("inplace") else None])

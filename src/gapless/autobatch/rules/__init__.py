@@ -1,0 +1,9 @@
+"""How a group of calls runs as one. A rule serves dense and ragged batches alike, since both have the batch in dim 0.
+
+Each result is checked against the shapes that the calls have alone. A rule raises `Unbatchable` for what it can't do.
+"""
+
+from . import layers, pointwise, shape  # noqa: F401  (imported to register their rules)
+from .table import RULES, Each, Group, Unbatchable, first_dim_index, promotes_differently, signature_of
+
+__all__ = ["RULES", "Each", "Group", "Unbatchable", "first_dim_index", "promotes_differently", "signature_of"]

@@ -1,0 +1,106 @@
+"""The table of rules, what a rule is given, and which constants calls may differ in and still run together."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ...kernels.offsets import Integers
+from ...ragged.dispatch import Op, named
+from ..calls import Call
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+RULES: dict[Op, Callable[..., Any]] = {}
+RESHAPES = set(named("view reshape flatten unflatten squeeze unsqueeze ravel"))  # the result's shape says it all
+ARITHMETIC = set(named("add sub mul div true_divide __add__ __sub__ __mul__ __truediv__ __radd__ __rmul__ __rsub__"))
+
+
+class Unbatchable(Exception):
+    pass
+
+
+class Each:
+    """An operand that each call has its own of. Any other tensor that a rule gets is shared by all."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def dim(self) -> int:
+        return self.tensor.dim() - 1
+
+    def with_rank(self, rank: int) -> torch.Tensor:
+        """With dims of size 1 after the batch, as broadcasting would put in front."""
+        return self.tensor if rank <= self.dim() else self.tensor[(slice(None), *[None] * (rank - self.dim()))]
+
+
+class Group:
+    def __init__(self, calls: list[Call], is_uniform: bool) -> None:
+        self.calls, self.first, self.size, self.is_uniform = calls, calls[0], len(calls), is_uniform
+
+    def shapes(self, output: int) -> Integers:
+        """`(calls, rank)`"""
+        return np.array([call.metas[output].shape for call in self.calls], dtype=np.int64).reshape(
+            self.size, -1 if self.first.metas[output].shape else 0
+        )
+
+    def every(self, x: Each | torch.Tensor) -> torch.Tensor:
+        return x.tensor if isinstance(x, Each) else x.expand(self.size, *x.shape)
+
+
+def rule(*ops: Op | str) -> Callable[[Rule], Rule]:
+    """A rule takes the op, the group, and the first call's arguments."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update((op, function) for entry in ops for op in (named(entry) if isinstance(entry, str) else [entry]))
+        return function
+
+    return register
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unbatchable(reason)
+
+
+def require_shared(*operands: Any) -> None:
+    require(not any(isinstance(x, Each) for x in operands), "each call has its own weights")
+
+
+def first_dim_index(call: Call) -> int | None:
+    """Where `x[i]` or `x[i:j]` starts; None for any other call."""
+    if call.op is not torch.Tensor.__getitem__ or len(call.inputs) > 1 or not call.inputs[0].shape:
+        return None
+    index, length = call.args[1], call.inputs[0].shape[0]
+    if type(index) is int:
+        return index % length
+    return index.indices(length)[0] if type(index) is slice and index.step is None else None
+
+
+def lifted_number(call: Call) -> int | float | None:
+    """The number in `x * 0.5`, such as a length, which may differ from call to call."""
+    if call.op in ARITHMETIC and len(call.args) == 2 and not call.kwargs and type(call.args[1]) in (int, float):
+        return call.args[1] if call.inputs[0].dtype in (torch.float32, torch.float64) else None
+    return None
+
+
+def promotes_differently(call: Call) -> bool:
+    """A tensor of no dims yields to the dtype of one that has dims. In a batch it would have one itself."""
+    scalars, others = ({meta.dtype for meta in call.inputs if bool(meta.shape) == has} for has in (False, True))
+    return any(
+        a != b and a.is_floating_point == b.is_floating_point and torch.bool not in (a, b)
+        for a in scalars
+        for b in others
+    )
+
+
+def signature_of(call: Call) -> Hashable:
+    """All of a call but its sizes, and the constants that mostly follow from them."""
+    constants: Hashable = call.constants
+    if first_dim_index(call) is not None or lifted_number(call) is not None or call.op in RESHAPES:
+        constants = None
+    operands = tuple((len(meta.shape), meta.dtype, meta.device) for meta in call.inputs)
+    outputs = tuple((len(meta.shape), meta.dtype, meta.requires_grad) for meta in call.metas)
+    return call.op, constants, call.state, operands, outputs

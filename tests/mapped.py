@@ -1,0 +1,28 @@
+"""The plain loop as the oracle for `gl.map`."""
+
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten
+
+import gapless as gl
+
+
+def assert_like_the_loop(fn, *iterables, parameters=(), **tolerances):
+    """Containers, values, and the gradients of the items and the parameters. Returns the report."""
+    report, found = gl.MapReport(), []
+    leaves = [x for x in (*tree_flatten(iterables)[0], *parameters) if isinstance(x, torch.Tensor) and x.requires_grad]
+    for results in (gl.map(fn, *iterables, report=report), list(map(fn, *iterables))):
+        outputs, structure = tree_flatten(results)
+        tensors, generator = [x for x in outputs if isinstance(x, torch.Tensor)], torch.Generator().manual_seed(1)
+        assert all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+        total = sum((x * torch.randn(x.shape, generator=generator).to(x)).sum() for x in tensors if x.requires_grad)
+        tracked = isinstance(total, torch.Tensor)
+        grads = torch.autograd.grad(total, leaves, allow_unused=True, materialize_grads=True) if tracked else ()
+        found.append((structure, [x.requires_grad for x in tensors], outputs, grads))
+    assert found[0][:2] == found[1][:2]
+    assert_close(found[0][2:], found[1][2:], **tolerances)
+    return report
+
+
+def sequences(lengths, *shape, dtype=torch.float64):
+    return [torch.randn(length, *shape, dtype=dtype, requires_grad=True) for length in lengths]
