@@ -45,7 +45,9 @@ def case(
 
         return Contender(run, lambda found: moved([x[:_COMPARED] for x in found], irreps, False))
 
-    peers = [name for name in products.PEERS if order < 2 or "compiled" not in name]  # it has no double backward
+    # torch.compile has no double backward, and its backward of a gather corrupts the heap at 89 channels.
+    compiles = order == 0 or (order == 1 and (edges is None or tp.irreps_in1.dim % 8 == 0))
+    peers = [name for name in products.PEERS if compiles or "compiled" not in name]
     contenders = {name: partial(contender, name) for name in (*peers, OURS)}
     targets = [speedup(peers, goal, "speed over the fastest peer")]
     note = f"{batch} {'samples' if edges is None else f'edges on {nodes} nodes'}."

@@ -43,6 +43,25 @@ def test_the_pruning_example_reports_each_sparsity(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_translation_example_learns_and_resumes(tmp_path):
+    pairs = [("a cat", "con mèo"), ("a big dog barks", "con chó lớn sủa"), ("yes", "có")] * 10
+    for language, side in zip(("en", "vi"), zip(*pairs, strict=True), strict=True):
+        (tmp_path / f"talks.{language}").write_text("\r\n".join([*side, ""]), encoding="utf-8-sig")
+    arguments = ["translate.py", tmp_path, tmp_path / "saved.pt", "--size=tiny", "--max-tokens=30", "--rate=3e-3"]
+    run_example(*arguments, "--epochs=1")
+    output = run_example(*arguments, "--epochs=8")
+    assert "epoch 1:" not in output and all(f"{english} -> {vietnamese}\n" in output for english, vietnamese in pairs)
+
+
+@pytest.mark.slow
+def test_the_tree_example_learns(tmp_path):
+    trees = ["(4 (2 A) (4 (4 fine) (2 film)))", "(0 (0 Dull) (2 film))", "(2 film)", ""]
+    for name in ("train.txt", "dev.txt"):
+        (tmp_path / name).write_text("\r\n".join(trees), encoding="utf-8-sig")
+    assert "epoch 20: 100.0% of 3" in run_example("tree_sentiment.py", tmp_path, tmp_path / "saved.pt", "--epochs=20")
+
+
+@pytest.mark.slow
 def test_the_embedding_example_puts_like_sentences_together(tmp_path):
     (tmp_path / "in.txt").write_text("A cat sleeps.\n\nThe kitten is asleep on the warm sofa.\nTax rates rose.\n")
     run_example("embed_sentences.py", tmp_path / "in.txt", tmp_path / "out.npy")

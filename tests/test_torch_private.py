@@ -61,3 +61,20 @@ def test_torchs_pruning_is_found_and_forgotten():
     torch_private.forget_pruning(layer, "weight")
     assert list(torch_private.own_parameters(layer)) == list(layer.state_dict()) == ["weight", "bias"]
     assert torch_private.parameter_of(layer, "weight") is layer.weight
+
+
+def test_a_tensor_can_become_another():
+    x, weight = (
+        torch_private.make_subclass(type("Odd", (torch.Tensor,), {}), torch.zeros(2)),
+        torch.ones(3, requires_grad=True),
+    )
+    torch_private.become(x, weight * 2)
+    assert type(x) is torch.Tensor and torch.autograd.grad(x.sum(), weight)[0].tolist() == [2, 2, 2]
+    assert torch_private.storage_id(x[1:]) == torch_private.storage_id(x) != torch_private.storage_id(weight)
+
+
+def test_hooks_and_overrides_are_noticed():
+    layer = torch.nn.ReLU()
+    assert not torch_private.has_hooks(layer) and not torch_private.overrides_ops(torch.nn.Parameter(torch.zeros(1)))
+    layer.register_forward_pre_hook(print)
+    assert torch_private.has_hooks(layer) and torch_private.overrides_ops(gl.pack([torch.zeros(1)]))

@@ -152,7 +152,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for tensors that share memory, also on the meta device."""
-    return torch._C._storage_address(tensor)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import os
 import signal
 import threading
@@ -381,3 +382,79 @@ def test_ctrl_c_stops_every_item():
 def test_under_a_function_transform():
     x = torch.randn(3, 4)
     assert_close(torch.func.grad(lambda x: sum(gl.map(lambda row: row.square().sum(), x)))(x), 2 * x)
+
+
+class Sized(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.size(0) % 2 else x.sin() / len(x)
+
+
+class Wrapping(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x + 1).T.flatten(), torch.zeros_like(x).sum() if self.training else None
+
+
+class Flattening(nn.Module):
+    def forward(self, x):
+        return x.T.flatten(), x.squeeze().sum(0)
+
+
+@pytest.mark.parametrize("module", [Sized(), Wrapping(Sized()).eval(), Wrapping(nn.Tanh()), Flattening()], ids=repr)
+def test_what_a_module_did_for_one_size_is_not_assumed_for_another(module):
+    def run(x):
+        out = module(y := x * 1)
+        y.add_(1)
+        return out[0] * 1
+
+    with torch.no_grad():
+        assert_like_the_loop(run, sequences([3, 3, 2, 1, 4, 1, 5], 4))
+
+
+class Starting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("start", torch.ones(4))
+
+    def forward(self, x):
+        return x * 2 + self.start
+
+
+def test_a_modules_inputs_are_not_taken_for_its_constants():
+    module = Starting()
+    assert_like_the_loop(module, [torch.from_numpy(np.full(4, n, dtype=np.float32)) for n in range(3)])
+    assert_like_the_loop(module, [module.start, torch.zeros(4), torch.full((4,), 3.0)])
+
+
+def test_a_buffer_that_is_read_and_written_in_turn():
+    def run(x):
+        states = torch.zeros(len(x) + 1, 4, dtype=x.dtype)
+        for n, row in enumerate(x):
+            last = states[n]
+            states[n + 1] = last + row.sin()
+        first = states[0]
+        states[0] = 5
+        return states, first + 1
+
+    assert_like_the_loop(run, sequences(LENGTHS * 4, 4))
+
+
+def test_a_view_taken_without_gradients_has_none():
+    def run(x):
+        with torch.no_grad():
+            views = x[0], x.T, x[1].t()
+        return x * views[0] + views[1].T * views[2]
+
+    assert_like_the_loop(run, sequences(LENGTHS, 4))
+
+
+def test_a_first_state_without_gradients_leaves_the_cell_whole():
+    cell = nn.GRUCell(4, 4).double()
+
+    def run(x):
+        return functools.reduce(lambda state, row: cell(row, state), x, torch.zeros(4, dtype=x.dtype))
+
+    assert assert_like_the_loop(run, sequences(LENGTHS, 4), parameters=cell.parameters()).calls == 2 * sum(LENGTHS)

@@ -39,6 +39,7 @@ BATCHED = {
         x.view(len(x), 2, 4).transpose(0, 1).unsqueeze(0).permute(0, 2, 1, 3).reshape(1, -1, 8).squeeze(0)
     ),
     "products": lambda x: (x @ x.T, x.T @ x, x @ V, x @ x[0], W @ x[0], x[0] @ x[1], x[:, 0] @ x, torch.mm(x, W)),
+    "flip": lambda x: (x.flip(0), x.view(-1, 2, 4).flip(0, 2), torch.flip(x, dims=[-1])),
     "einsum": lambda x: torch.einsum("td,de->te", x, W),
     "open attention": lambda x: (x @ x[1:].mT / 3).softmax(-1) @ x[1:],
     "fused attention": lambda x: F.scaled_dot_product_attention(x, x[1:], x[1:]),
@@ -177,3 +178,40 @@ def test_sparse_layers_and_tensor_products(lengths):
 def test_each_item_gets_its_own_dropout(items):
     found = gl.map(nn.Dropout(0.5), items)
     assert len({tuple(x[0].tolist()) for x in found}) == 4 and {v for x in found for v in x[0].tolist()} == {0, 2}
+
+
+@pytest.mark.slow
+def test_every_op_sample_that_torch_has_for_a_rule_matches_the_loop():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    from gapless.autobatch.rules import RULES
+
+    names, tried = {getattr(op, "__name__", "") for op in RULES}, 0
+    random = {
+        "dropout",
+        "bernoulli",
+        "normal",
+        "rrelu",
+        "alpha_dropout",
+        "scaled_dot_product_attention",
+        "multi_head_attention_forward",
+    }
+    for info in op_db:
+        name = info.name.split(".")[-1]
+        if name not in names - random or not info.supports_dtype(torch.float64, "cpu"):
+            continue
+        for sample in list(info.sample_inputs("cpu", torch.float64))[::3][:8]:
+            if not isinstance(sample.input, torch.Tensor):
+                continue
+
+            def run(x, info=info, sample=sample):
+                return info(x.clone(), *sample.args, **sample.kwargs)
+
+            items = [sample.input.clone(), sample.input * 0.9, sample.input * 0.7]
+            with warnings.catch_warnings(action="ignore"):
+                expected = list(map(run, items))
+                torch.testing.assert_close(
+                    gl.map(run, items), expected, equal_nan=True, msg=lambda m, i=info, s=sample: f"{i.name} {s}: {m}"
+                )
+            tried += 1
+    assert tried > 500

@@ -26,6 +26,7 @@ class Batch:
 
     def __init__(self, tensor: torch.Tensor, size: int | None) -> None:
         self.tensor, self.size = tensor, size
+        self.source = tensor  # what a snapshot was taken of
         self._last: tuple[Any, Batch] | None = None
 
     @functools.cached_property

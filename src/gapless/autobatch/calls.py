@@ -20,7 +20,11 @@ from ..torch_private import storage_id, version_of
 State = tuple[bool, tuple[tuple[str, torch.dtype], ...]]
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITING = {"__setitem__", "__delitem__", "__set__", "__delete__", *(f"__i{name}__" for name in _OPERATORS.split())}
-_NEVER_DEFERRED = {*named("tensor as_tensor asarray cuda xpu pin_memory backward register_hook"), torch.autograd.grad}
+# These take only the shape or dtype of their first operand.
+BLANKS = set(named("zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones"))
+BLANKS |= set(named("new_empty new_full new_tensor"))
+_NEVER_DEFERRED = BLANKS | {torch.autograd.grad}
+_NEVER_DEFERRED |= set(named("tensor as_tensor asarray cuda xpu pin_memory backward register_hook as_strided"))
 _MEASURED = set(named("lstm gru rnn_tanh rnn_relu"))  # on meta tensors these take a millisecond a step
 
 
@@ -84,6 +88,8 @@ class Call:
         )
         self.kind, self.outputs = Kind.EAGER, list[Output]()
         self.container: Any = None  # the result, with an Operand for each output; None if it is one tensor
+        self.signature: object = None  # what calls must share to run together
+        self.siblings: dict[tuple[Meta, ...], Call] = {}  # the same call on other operands
         self.constants = constants  # all the arguments but the tensors, in a form that tells 1 from 1.0
         if _is_declared_writing(self):
             self.kind = Kind.WRITES

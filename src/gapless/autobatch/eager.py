@@ -7,16 +7,14 @@ import torch
 from ..ragged.dispatch import Op, name_of, named
 from ..ragged.trees import leaves, mapped
 from ..torch_private import PLAIN, storage_id
-from .calls import tensors_in
-from .graph import Lazy, family, located, make_real
+from .calls import BLANKS, meta_of, tensors_in
+from .graph import Lazy, family, located, make_real, size_reads
 from .items import Crew, Worker
 from .tape import Tape
 
 _READS = set(
     named("item tolist equal allclose is_nonzero __bool__ __int__ __float__ __index__ __format__ __contains__")
 )
-_BLANKS = set(named("zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones"))
-_BLANKS |= set(named("new_empty new_full new_tensor"))
 _WATCHES = set(named("register_hook retain_grad"))
 _EXPORTS = set(named("numpy __array__ data_ptr untyped_storage __dlpack__"))  # what is written through them is unseen
 _BACKWARDS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -35,15 +33,16 @@ class Eager:
     def make(self, op: Op, args: Any, kwargs: Any) -> Any:
         """A call with no tensor operand. All but random ones give the same each time."""
         result = op(*args, **kwargs)
-        if type(result) is torch.Tensor:
-            self.tape.owners[storage_id(result)] = self.worker.item
+        if type(result) is torch.Tensor and result.layout is torch.strided and not result.is_nested:
+            self.tape.own(storage_id(result), self.worker.item)
         self.effects += op not in _CONSTANT_FACTORIES
         return result
 
     def run(self, op: Op, args: Any, kwargs: Any, targets: list[torch.Tensor] | None = None) -> Any:
         """`targets` are the tensors that it writes to."""
-        if op in _BLANKS and type(args[0]) is Lazy and len(tensors_in((args, kwargs))) == 1:
-            meta = args[0]._meta
+        if op in BLANKS and args and type(args[0]) in (Lazy, torch.Tensor) and len(tensors_in((args, kwargs))) == 1:
+            meta = args[0]._meta if type(args[0]) is Lazy else meta_of(args[0])
+            size_reads[0] += 1
             return self.make(
                 op,
                 (torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=meta.device), *args[1:]),
@@ -80,7 +79,8 @@ class Eager:
         finally:
             self.is_paused = was
         if made := _storages(tensors_in(result)):
-            self.tape.owners.update(dict.fromkeys(made - _storages(tensors), self.worker.item))
+            for storage in made - _storages(tensors):
+                self.tape.own(storage, self.worker.item)
         return result
 
     def realise(self, lazies: list[Lazy]) -> None:
@@ -90,7 +90,7 @@ class Eager:
                 is_own = not family(lazy)[0]._origin
                 make_real(lazy)
                 if is_own:
-                    self.tape.owners[storage_id(lazy)] = self.worker.item
+                    self.tape.own(storage_id(lazy), self.worker.item)
 
     def change_module(self) -> None:
         """An attribute of a module is about to be replaced. From here on, items run one after the other."""
@@ -121,8 +121,8 @@ class Eager:
         last = self.crew.started - 1 if is_constant else max((tape.readers.get(s, 0) for s in storages), default=0)
         if last > item:
             raise RuntimeError(_OUT_OF_ORDER.format(item=item, what="a tensor"))
+        self.realise([x for storage in storages for view in tape.views.pop(storage, ()) if type(x := view()) is Lazy])
         if is_constant:
-            self.realise([x for x in tape.living() if x._origin and _storages([x._origin.parent]) & storages])
             tape.forget()
 
     def _before_backward(self, op: Op, args: Any, kwargs: Any) -> Any:

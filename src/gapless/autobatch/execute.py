@@ -41,7 +41,7 @@ class Executor:
                     operands.append(columns[operand])
                 else:
                     held: Any = [p.steps[at].operands[place] for p in (programs[:1] if is_uniform else programs)]
-                    operands.append(Batch(operand, None) if is_uniform else [(Batch(x, None), 0) for x in held])
+                    operands.append(Batch(held[0], None) if is_uniform else [(Batch(x, None), 0) for x in held])
             with self._entered(step.call.state):
                 columns += self._step(nodes, calls, operands)
             for place, operand in enumerate(step.operands):
@@ -68,7 +68,7 @@ class Executor:
             return self._in_parts(nodes, calls, operands, lambda n: _last_dims(calls[n].shapes))
         for column, meta in zip(operands, call.inputs, strict=True):
             if _holds_weights(column, meta.blank.numel()):
-                return self._in_parts(nodes, calls, operands, lambda n, rows=column: id(rows[n][0].tensor))  # type: ignore[misc,index]
+                return self._in_parts(nodes, calls, operands, lambda n, rows=column: id(rows[n][0].tensor))  # type: ignore[misc]
         rule, reason = RULES.get(call.op), "it has no batched rule"
         is_alike = len(shapes) == 1 and (len(distinct) == 1 or len({each.constants for each in distinct}) == 1)
         if rule or is_alike:
@@ -99,11 +99,12 @@ class Executor:
         rows = [rows_of(column, len(calls)) for column in operands]
         outputs: list[Any] = [[None] * len(calls) for _ in calls[0].outputs]
         for members in parts.values():
-            some: Any = [[whole[n] for n in members] for whole in (nodes, calls, *rows)]
+            own_nodes, own_calls = [nodes[n] for n in members], [calls[n] for n in members]
+            own_rows: list[Column] = [[column[n] for n in members] for column in rows]
             if len(members) == 1 and reason:
-                found = self._one_by_one(*some[:2], some[2:], f"{reason}, and no other call had its shapes")
+                found = self._one_by_one(own_nodes, own_calls, own_rows, f"{reason}, and no other call had its shapes")
             else:
-                found = self._step(*some[:2], some[2:])
+                found = self._step(own_nodes, own_calls, own_rows)
             for output, column in zip(outputs, found, strict=True):
                 for n, row in zip(members, rows_of(column, len(members)), strict=True):
                     output[n] = row
@@ -171,7 +172,7 @@ def _entries(calls: list[Call], column: Column) -> Column | None:
         starts.append((entries[0], (entries[1][row] if entries[1] else 0) + first_dim_index(call)))  # type: ignore[operator]
     sources, is_single = dict.fromkeys(batch for batch, _ in starts), len(calls[0].shapes[1]) < len(calls[0].shapes[0])
     if is_single and not (len(sources) == 1 and rows[0][0].size is None and len(calls) > 1):
-        return starts if calls[0].metas[0].requires_grad == calls[0].inputs[0].requires_grad else None
+        return starts if calls[0].state[0] or not calls[0].inputs[0].requires_grad else None
     if len(calls) == 1 or len({batch.tensor.shape[1:] for batch in sources}) > 1:
         return None
     offsets = dict(zip(sources, running_sum(np.array([batch.size for batch in sources])).tolist(), strict=False))
@@ -210,6 +211,7 @@ def _checked(group: Group, results: list[torch.Tensor]) -> list[Column]:
             sound = x.shape == (group.size, *meta.shape) and (group.is_uniform or not ragged_dims(group.shapes(n)))
         if not sound or x.dtype != meta.dtype:
             raise Unbatchable("its operands broadcast or promote differently in a batch")
+        x = x if group.first.state[0] else x.detach()
         if type(x) is RaggedTensor and x._form.layout.axes != len(ragged_dims(shapes)):
             found.append(joined(x.unbind()))
         else:

@@ -14,6 +14,7 @@ from .batches import Batch, Column
 from .calls import Call, Meta
 
 current = threading.local()  # `recorder`, on a thread that runs an item
+size_reads = [0]  # counts the times that Python learns of a size, and so may act on it
 
 
 class Step(NamedTuple):
@@ -98,15 +99,16 @@ class Lazy(torch.Tensor):
         return recorder.outside_mode(op, args, kwargs or {})
 
     # These are asked so often that they skip the dispatch.
-    shape = property(lambda self: self._meta.shape)  # type: ignore[assignment]
-    ndim = property(lambda self: len(self._meta.shape))  # type: ignore[assignment]
-    dtype = property(lambda self: self._meta.dtype)  # type: ignore[assignment]
-    device = property(lambda self: self._meta.device)  # type: ignore[assignment]
-    is_cpu = property(lambda self: self._meta.device.type == "cpu")  # type: ignore[assignment]
-    is_cuda = property(lambda self: self._meta.device.type == "cuda")  # type: ignore[assignment]
-    is_meta = property(lambda self: self._meta.device.type == "meta")  # type: ignore[assignment]
+    shape = property(lambda self: self.size())
+    ndim = property(lambda self: len(self._meta.shape))
+    dtype = property(lambda self: self._meta.dtype)
+    device = property(lambda self: self._meta.device)
+    is_cpu = property(lambda self: self._meta.device.type == "cpu")
+    is_cuda = property(lambda self: self._meta.device.type == "cuda")
+    is_meta = property(lambda self: self._meta.device.type == "meta")
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
+        size_reads[0] += 1
         return self._meta.shape if dim is None else self._meta.shape[dim]
 
     def dim(self) -> int:

@@ -6,7 +6,7 @@ only on its threads.
 
 import contextlib
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,21 +16,24 @@ from torch.utils.hooks import RemovableHandle
 from ..ragged.trees import leaves, mapped
 from ..sparse import SparseLinear
 from ..torch_private import storage_id, without_torch_function
+from . import catalog
 from .batches import Batch
-from .calls import Operand, tensors_in
-from .graph import Lazy, Node, Program, Step, Value, current, family
+from .calls import Meta, Operand, tensors_in
+from .graph import Lazy, Node, Program, Step, Value, current, family, size_reads
 from .purity import Guard, guards_if_pure
 from .recorder import Recorder, Unrecordable, state
 from .tape import Shared
 
 _lock, _users = threading.Lock(), 0
 _stock: dict[str, Any] = {}
+_ONE_OP = {nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh}
 
 
 class _Traced(NamedTuple):
     program: Program
-    result: Any  # with an Operand for each output
+    result: Any  # with an Operand for each output, or `tuple` if it is just a tuple of them
     guards: list[Guard]
+    reads_sizes: bool  # if not, the same steps serve all sizes
 
 
 class _Facts:
@@ -39,12 +42,20 @@ class _Facts:
     def __init__(self, module: nn.Module) -> None:
         self.module, self.guards = module, guards_if_pure(module)
         self.is_scope = next(module.children(), None) is not None or next(module.parameters(), None) is not None
+        held = [x for part in module.modules() for x in (*part.buffers(False), *vars(part).values())]
+        self.tensors = (
+            set(map(id, leaves([*held, *(guard.value for guard in self.guards or ())])))
+            if self.guards is not None
+            else set()
+        )
         self.signatures: dict[Hashable, object] = {}
 
 
 def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     recorder: Recorder | None = getattr(current, "recorder", None)
     if recorder is None or recorder.eager.is_paused:
+        return _stock["call"](module, *args, **kwargs)
+    if recorder.is_tracing and type(module) in _ONE_OP:  # cheaper than a merge of its own
         return _stock["call"](module, *args, **kwargs)
     key: list[Any] = [id(module), RemovableHandle.next_id, state(), *kwargs]
     operands: list[Any] = []
@@ -54,12 +65,29 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         except Unrecordable:
             key = []
         traced = recorder.tape.modules.get(tuple(key))
+        if traced is None and key:
+            traced = _resized(recorder, key)
         if traced and (not traced.guards or all(names.get(name) is value for names, name, value in traced.guards)):
             outputs = recorder.add(traced.program, operands)
+            size_reads[0] += traced.reads_sizes
             if type(traced.result) is Operand:
                 return outputs[0]
+            if traced.result is tuple:
+                return tuple(outputs)
             return mapped(lambda leaf: outputs[leaf.number] if type(leaf) is Operand else leaf, traced.result)
     return _record(recorder, module, args, kwargs, tuple(key) if traced is None else (), operands)
+
+
+def _sizeless(key: Sequence[Any]) -> Hashable:
+    return tuple([(len(x.shape), x.dtype, x.device, x.requires_grad) if type(x) is Meta else x for x in key])
+
+
+def _resized(recorder: Recorder, key: list[Any]) -> _Traced | None:
+    known = recorder.tape.modules.get((_Traced, _sizeless(key)))
+    metas = [token.meta if type(token) is Shared else token for token in key if type(token) in (Shared, Meta)]
+    if known and (program := catalog.resized(known.program, metas)):
+        return recorder.tape.modules.setdefault(tuple(key), known._replace(program=program))
+    return None
 
 
 def _record(
@@ -69,8 +97,10 @@ def _record(
     tape, name = recorder.tape, (id(module), RemovableHandle.next_id)
     facts = tape.modules.get(name) or tape.modules.setdefault(name, _Facts(module))
     before = [x._value if type(x) is Lazy else x for x in operands]
+    reads = size_reads[0]
     start, effects, scope = len(tape.pending), recorder.eager.effects, recorder.scope
-    recorder.scope = id(module) if facts.is_scope else scope
+    recorder.scope, was_tracing = id(module) if facts.is_scope else scope, recorder.is_tracing
+    recorder.is_tracing = bool(key) and facts.guards is not None
     try:
         if isinstance(module, SparseLinear) and args:
             recorder.eager.call(getattr, (module, "weight"), {}, [])  # clears its stored zeros, which changes nothing
@@ -78,17 +108,17 @@ def _record(
                 args = (args[0].clone(), *args[1:])  # its kernel would take a plain input at once
         result = _stock["call"](module, *args, **kwargs)
     finally:
-        recorder.scope = scope
+        recorder.scope, recorder.is_tracing = scope, was_tracing
     recorder.eager.effects += facts.guards is None
-    if (
-        key
-        and operands
-        and facts.guards is not None
-        and not any(isinstance(x, list) for x in (*args, *kwargs.values()))
-    ):
+    has_list = any(type(token) is tuple and token[:1] == (list,) for token in key)  # which it might add to
+    if key and operands and facts.guards is not None and not has_list:
         is_clean = effects == recorder.eager.effects and len(tape.pending) > start
         with without_torch_function():
-            tape.modules[key] = is_clean and _merged(recorder, facts, key, operands, before, start, result)
+            reads_sizes = size_reads[0] != reads
+            merged = is_clean and _merged(recorder, facts, key, operands, before, start, result)
+        tape.modules[key] = merged and _Traced(merged[0], merged[1], facts.guards, reads_sizes)
+        if merged and not reads_sizes:
+            tape.modules[_Traced, _sizeless(key)] = tape.modules[key]
     return result
 
 
@@ -100,12 +130,12 @@ def _merged(
     before: list[Any],
     start: int,
     result: Any,
-) -> _Traced | bool | None:
-    """False if calls with this key can't be merged; None if only this one can't."""
+) -> Any:
+    """The program and its result's shape. False if calls with this key can't be merged; None if only this can't."""
     tape, outputs = recorder.tape, tensors_in(result)
     nodes, identities = tape.pending[start:], list(map(_identity, before))
-    if len(set(identities)) < len(identities):
-        return None
+    if len(set(identities)) < len(identities) or not facts.tensors.isdisjoint(identities):
+        return None  # the nodes don't tell which way a tensor was reached
     roots = [id(family(x)[0]) if type(x) is Lazy and not family(x)[0]._origin else None for x in outputs]
     given = {id(family(x)[0]) for x in operands if type(x) is Lazy}
     is_written = any(type(x) is Lazy and x._value is not old for x, old in zip(operands, before, strict=True))
@@ -120,11 +150,7 @@ def _merged(
     owners = tuple(token for token in key if type(token) is Shared)
     signature = tape.signature((key[0], owners, wiring, *results, *(node.program.signature for node in nodes)))
     # If sizes change which calls it makes, merged nodes would not run together, where most single calls would.
-    kind = (
-        key[2],
-        *(x.dim() for x in operands),
-        *(token for token in key[3:] if isinstance(token, str | tuple | None)),
-    )
+    kind = _sizeless([token for token in key[2:] if type(token) is not int])
     if facts.signatures.setdefault(kind, signature) is not signature:
         return False
     tape.constants.update(storage_id(x) for step in steps for x in step.operands if isinstance(x, torch.Tensor))
@@ -135,13 +161,14 @@ def _merged(
         vars(x).update(vars(merged))
     count = iter(range(len(outputs)))
     shape = mapped(lambda leaf: Operand(next(count)) if type(leaf) is Lazy else leaf, result)
-    return _Traced(program, shape, facts.guards or [])
+    shape = tuple if type(result) is tuple and all(type(x) is Operand for x in shape) else shape
+    return program, shape
 
 
 def _identity(value: Value | torch.Tensor) -> Hashable:
     if type(value) is tuple:
         return id(value[0]), value[1]
-    return id(value.tensor if isinstance(value, Batch) else value)
+    return id(value.source if isinstance(value, Batch) else value)
 
 
 def _is_simple(result: Any) -> bool:

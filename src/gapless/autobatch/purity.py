@@ -88,7 +88,8 @@ def guards_if_pure(module: nn.Module) -> list[Guard] | None:
         reached = [value for part in parts for name in code.attributes for value in _attributes(part, name)]
         return is_pure((*reached, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
 
-    if any(map(has_hooks, parts)) or not all(is_pure(part.forward) for part in parts):
+    held = [value for part in parts for value in vars(part).values() if callable(value)]  # such as an activation
+    if any(map(has_hooks, parts)) or not is_pure((*(part.forward for part in parts), *held)):
         return None
     return [guard for guard in guards if not isinstance(guard.value, types.ModuleType)]
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import weakref
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,23 +14,25 @@ from torch.overrides import TorchFunctionMode
 from ..kernels.spmm import Pattern
 from ..ragged.dispatch import Op, getters, named
 from ..torch_private import is_any_autocast_enabled, storage_id, without_torch_function
+from . import catalog
 from .batches import Batch
 from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, written
 from .eager import Eager
-from .graph import Lazy, Node, Origin, Program, Step, Value, family, new_lazy
+from .graph import Lazy, Node, Origin, Program, Step, Value, family, new_lazy, size_reads
 from .items import Crew, Worker
-from .rules import RULES, first_dim_index, signature_of
+from .rules import RULES, first_dim_index
 from .rules.pointwise import POINTWISE
-from .tape import Shared, Tape, meta_from
+from .tape import Shared, Tape
 
+_SIZES = {*getters("shape nbytes"), *named("size numel nelement stride is_contiguous __len__")}
 _METADATA = {
-    *getters("shape dtype device ndim layout is_cpu is_cuda is_meta is_nested is_sparse is_quantized is_mkldnn nbytes"),
-    *named("size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex element_size __len__"),
-    *named("is_neg is_conj __hash__"),
+    *_SIZES,
+    *getters("dtype device ndim layout is_cpu is_cuda is_meta is_nested is_sparse is_quantized is_mkldnn"),
+    *named("dim ndimension is_floating_point is_complex element_size is_neg is_conj __hash__"),
 }
 _REQUIRES_GRAD, _INDEX = getters("requires_grad")[0], torch.Tensor.__getitem__
 _RAW = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, Pattern}
-_SEQUENCES = {tuple, list, torch.Size}
+_TENSORS = {Shared, Meta}
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sys.modules["gapless"]))
 _RANDOM = set(named("dropout alpha_dropout rrelu bernoulli poisson normal"))
 _REPEATABLE = (POINTWISE | set(named("cat stack matmul __matmul__ clone to contiguous"))) - _RANDOM
@@ -43,9 +45,6 @@ _OUT_OF_PLACE = {
     and (writes := getattr(space, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", None))
 }
 _TRACKING, _NOT_TRACKING = (True, ()), (False, ())
-_MOST_CALLS = 1 << 16
-_calls: dict[Hashable, Call] = {}  # kept from one `map` to the next, since inferring a shape takes up to a millisecond
-_is_library: dict[Any, bool] = {}
 
 
 class Unrecordable(Exception):
@@ -64,12 +63,14 @@ class Recorder(TorchFunctionMode):
     def __init__(self, tape: Tape, crew: Crew, worker: Worker) -> None:
         super().__init__()
         self.tape, self.worker, self.eager = tape, worker, Eager(tape, crew, worker)
+        self.is_tracing = False  # inside a call of a module that may be merged
         self.scope = 0  # the module that is being called: calls in different ones seldom gain from running together
 
     def __torch_function__(self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if self.eager.is_paused:
             return op(*args, **kwargs or {})
         if op in _METADATA and args:
+            size_reads[0] += op in _SIZES and type(args[0]) is not torch.nn.Parameter
             return op(args[0]._meta.blank if type(args[0]) is Lazy else args[0], *args[1:], **kwargs or {})
         key: list[Any] = [op, self.scope, state()]
         operands: list[Any] = []
@@ -112,7 +113,7 @@ class Recorder(TorchFunctionMode):
                 operands.append(argument)
             elif kind is float or kind is bool:
                 key.append((kind, argument or repr(argument)))
-            elif kind in _SEQUENCES:
+            elif kind is list or isinstance(argument, tuple):
                 key.append((kind, len(argument)))
                 self.scan(argument, key, operands)
             elif kind is torch.Tensor:
@@ -133,10 +134,8 @@ class Recorder(TorchFunctionMode):
             else:
                 inputs.append(self._held(operand))
         frame: Any = sys._getframe(2)
-        while _is_library.get(frame.f_code, True) and frame.f_back:
-            code = frame.f_code
-            if _is_library.get(code) or _is_library.setdefault(code, code.co_filename.startswith(_LIBRARIES)):
-                frame = frame.f_back
+        while _is_library(frame.f_code.co_filename) and frame.f_back:
+            frame = frame.f_back
         node, tape = Node(program, inputs, self.worker.item, (frame.f_code, frame.f_lineno)), self.tape
         tape.pending.append(node)
         outputs = []
@@ -153,29 +152,30 @@ class Recorder(TorchFunctionMode):
         tape.awaited.add(storage)
         if tape.readers.get(storage, -1) < item:
             tape.readers[storage] = item
-        # NumPy may write to memory that it shares, unseen. Such memory can't be resized.
-        return Batch(x if x.untyped_storage().resizable() else x.clone(), None)
+        if x.untyped_storage().resizable():
+            return Batch(x, None)
+        snapshot = tape.snapshots.get(id(x))  # NumPy may write to memory that it shares, unseen
+        if snapshot is None or not torch.equal(snapshot.tensor, x):
+            with torch.enable_grad():
+                snapshot = tape.snapshots[id(x)] = Batch(x.clone(), None)
+            snapshot.source = x
+        return snapshot
 
     def _entry(self, key: tuple[Any, ...], args: Any, kwargs: Any, operands: list[Any]) -> Entry:
         op, scope, call_state, *tokens = key
-        general = (op, call_state, *(token.meta if type(token) is Shared else token for token in tokens))
-        owners = [token if type(token) is Shared else None for token in tokens if type(token) in (Shared, Meta)]
-        call = _calls.get(general)
-        if call is None:
-            if len(_calls) >= _MOST_CALLS:
-                _calls.clear()
-            metas = [meta_from(token) for token in tokens if type(token) in (Shared, Meta)]
-            constants = tuple(None if type(token) in (Shared, Meta) else token for token in tokens)
-            with without_torch_function():
-                call = _calls[general] = Call(op, args, kwargs, metas, call_state, constants)
+        tensors = [token for token in tokens if type(token) in _TENSORS]
+        owners = [token if type(token) is Shared else None for token in tensors]
+        metas = tuple([token.meta if type(token) is Shared else token for token in tensors])
+        constants = tuple([Meta if type(token) in _TENSORS else token for token in tokens])
+        call = catalog.find(op, args, kwargs, metas, call_state, constants)
         if call.kind is not Kind.DEFERRED:
             return Entry(call)
         if all(owners) and (call.is_view or op in _REPEATABLE) and first_dim_index(call) is None:
-            found = call([owner.batch.tensor for owner in owners if owner])
-            self.tape.constants.update(map(storage_id, found))
-            return Entry(call, known=list(map(Shared, found)))
+            results = call([owner.batch.tensor for owner in owners if owner])
+            self.tape.constants.update(map(storage_id, results))
+            return Entry(call, known=list(map(Shared, results)))
         steps, count = [Step(call, tuple(range(len(operands))))], len(operands)
-        signature = self.tape.signature((signature_of(call), scope, *owners))
+        signature = self.tape.signature((call.signature, scope, *owners))
         return Entry(call, Program(steps, range(count, count + len(call.metas)), call.metas, signature))
 
     def _unusual(self, entry: Entry, args: Any, kwargs: Any, operands: list[Any]) -> Any:
@@ -187,12 +187,14 @@ class Recorder(TorchFunctionMode):
                 return call.inputs[0].requires_grad
             return self.eager.run(call.op, args, kwargs)
         if call.name == "unbind" and not (args[1:] or [kwargs.get("dim")])[0]:
+            size_reads[0] += 1
             # Entry by entry, so that items of different lengths make the same calls.
             return tuple(self.__torch_function__(_INDEX, (), (args[0], n)) for n in range(len(call.metas)))
         alias, is_same = call.outputs[0][1:]
         if is_same and call.container is None:
             return operands[alias]  # type: ignore[index]
-        if call.is_view and type(operands[alias or 0]) is torch.Tensor and not operands[alias or 0].requires_grad:
+        viewed = operands[alias or 0]
+        if call.is_view and type(viewed) is torch.Tensor and not (viewed.requires_grad or self.is_tracing):
             return self.eager.run(call.op, args, kwargs)  # a real view costs less than a node
         outputs = self.add(program, operands) if program else [self._known(shared) for shared in known or ()]
         for number, (lazy, output) in enumerate(zip(outputs, call.outputs, strict=True)):
@@ -203,7 +205,7 @@ class Recorder(TorchFunctionMode):
                     parent._views = parent._views or []
                     parent._views.append(weakref.ref(lazy))
                 else:
-                    self.tape.constants.add(storage_id(parent))
+                    self.tape.views.setdefault(storage_id(parent), []).append(weakref.ref(lazy))
         return call.result(outputs)
 
     def _known(self, shared: Shared) -> Lazy:
@@ -214,6 +216,7 @@ class Recorder(TorchFunctionMode):
 
     def _write(self, call: Call, args: Any, kwargs: Any, operands: list[Any]) -> Any:
         """A pointwise change to a lazy tensor that has no aliases is recorded as its out-of-place form."""
+        size_reads[0] += 1  # whether it has aliases may depend on the strides
         target = args[0] if args else None
         op = call.op if kwargs.get("inplace") and call.op in RULES else _OUT_OF_PLACE.get(call.op)
         if op and type(target) is Lazy and not target._origin and len(family(target)) == 1:
@@ -225,6 +228,11 @@ class Recorder(TorchFunctionMode):
                     return target
                 del self.tape.pending[count:]
         return self.eager.run(call.op, args, kwargs, [operands[n] for n in written(call)])
+
+
+@functools.cache
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
 
 
 def state() -> State:

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -49,6 +50,8 @@ def map(fn: Callable[..., Result], *iterables: Iterable[Any], report: MapReport 
 
     crew = Crew(len(items), body, tape.flush)
     crew.is_serial = keeps_state(fn)
+    collects = gc.isenabled()
+    gc.disable()  # the nodes would set off full collections, which can take longer than all the recording
     try:
         with intercepted():
             crew.run()
@@ -58,6 +61,9 @@ def map(fn: Callable[..., Result], *iterables: Iterable[Any], report: MapReport 
             tape.finish()  # what escaped before the failure keeps its value
         raise
     finally:
+        del crew.body  # a cycle, which would keep the results alive
+        if collects:
+            gc.enable()
         elsewhere = tape.report.scheduling + tape.report.running - elsewhere
         tape.report.recording += time.perf_counter() - start - elsewhere
     return results

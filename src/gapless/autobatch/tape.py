@@ -1,5 +1,6 @@
 """What all the items of one `map` share: the pending nodes, and what is known of the tensors that they read."""
 
+import gc
 import time
 import weakref
 from collections.abc import Hashable
@@ -9,11 +10,13 @@ import torch
 
 from ..torch_private import storage_id
 from .batches import Batch
-from .calls import Meta, meta_of
+from .calls import meta_of
 from .execute import Executor
 from .graph import Lazy, Node, Signature, make_real
 from .report import MapReport
 from .schedule import groups
+
+_MOST_UNCOLLECTED = 500_000  # objects, while the collector is paused
 
 
 class Shared:
@@ -37,6 +40,8 @@ class Tape:
         self.readers: dict[int, int] = {}
         self.awaited: set[int] = set()
         self.constants: set[int] = set()
+        self.views: dict[int, list[weakref.ref[Lazy]]] = {}  # the lazy views of a plain tensor's storage
+        self.snapshots: dict[int, Batch] = {}  # by the id of a tensor that NumPy may write to
         self._signatures: dict[Hashable, Signature] = {}
         self._executor, self._living = Executor(report), 0
 
@@ -44,12 +49,16 @@ class Tape:
         self.constants.add(storage_id(parameter))
         return self.parameters.setdefault(id(parameter), Shared(parameter))
 
+    def own(self, storage: int, item: int) -> None:
+        """Notes new memory. Its address may be that of memory which other items used."""
+        self.owners[storage] = self.readers[storage] = item
+
     def signature(self, key: Hashable) -> Signature:
         return self._signatures.get(key) or self._signatures.setdefault(key, Signature())
 
     def forget(self) -> None:
         """After a change to a parameter."""
-        for table in (self.entries, self.modules, self.parameters):
+        for table in (self.entries, self.modules, self.parameters, self.constants):
             table.clear()
 
     def flush(self) -> None:
@@ -64,8 +73,11 @@ class Tape:
         finally:
             self.pending.clear()
             self.awaited.clear()
+            self.snapshots.clear()
             report.running += running
             report.scheduling += time.perf_counter() - start - running
+        if gc.get_count()[0] > _MOST_UNCOLLECTED:
+            gc.collect(0)
         if len(self.lazies) > 2 * self._living:
             self.lazies[:] = [reference for reference in self.lazies if reference() is not None]
             self._living = len(self.lazies)
@@ -81,7 +93,3 @@ class Tape:
             if type(lazy) is Lazy and (isinstance(lazy._value, Batch) or lazy._value[0].columns is not None):
                 make_real(lazy)
         self.report.running += time.perf_counter() - start
-
-
-def meta_from(token: Meta | Shared) -> Meta:
-    return token.meta if isinstance(token, Shared) else token

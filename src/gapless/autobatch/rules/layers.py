@@ -44,7 +44,7 @@ def matmul(op: Op, group: Group, a: Any, b: Any) -> torch.Tensor:
 @rule("einsum")
 def einsum(op: Op, group: Group, equation: Any, *operands: Any) -> torch.Tensor:
     require(isinstance(equation, str) and "->" in equation and "Z" not in equation, "its equation names no output")
-    operands = operands[0] if isinstance(operands[0], list | tuple) else operands
+    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     inputs, output = equation.split("->")
     names = ["Z" * isinstance(x, Each) + name for x, name in zip(operands, inputs.split(","), strict=True)]
     return op(f"{','.join(names)}->Z{output}", *(x.tensor if isinstance(x, Each) else x for x in operands))

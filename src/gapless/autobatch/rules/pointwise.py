@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ...ragged.dispatch import ELEMENTWISE, Op, named
 from .table import Each, Group, lifted_number, require, rule
 
-POINTWISE = {*ELEMENTWISE, F.relu, F.dropout, torch.dropout, *named("where")}
+POINTWISE: set[Op] = {*ELEMENTWISE, F.relu, F.dropout, torch.dropout, *named("where")}
 _REDUCTIONS = "sum mean nansum nanmean amax amin logsumexp all any var std"
 
 
@@ -36,7 +36,7 @@ def shifted(dim: Any, rank: int) -> Any:
     return dim % rank + 1 if isinstance(dim, int) else [shifted(each, rank) for each in dim]
 
 
-def _along(position: int, default: Any = None, keyword: str = "dim") -> Any:
+def _along(position: int, default: Any = None) -> Any:
     """A rule for ops whose dim is this argument after the first."""
 
     def along(op: Op, group: Group, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def _along(position: int, default: Any = None, keyword: str = "dim") -> Any:
         if len(given) > position:
             given[position] = shifted(given[position], x.dim())
         else:
-            options[keyword] = shifted(options.get(keyword, default), x.dim())
+            options["dim"] = shifted(options.get("dim", default), x.dim())
         return op(group.every(x), *given, **options)
 
     return along
@@ -56,8 +56,12 @@ rule("sort argsort glu")(_along(0, -1))
 rule("topk")(_along(1, -1))
 rule("chunk split")(_along(1, 0))
 rule("unbind")(_along(0, 0))
-rule("flip")(_along(0, keyword="dims"))
-rule(F.normalize, F.cosine_similarity)(_along(9))
+rule(F.normalize)(_along(1))
+
+
+@rule("flip")
+def flip(op: Op, group: Group, x: Each, *order: Any, dims: Any = None) -> torch.Tensor:
+    return x.tensor.flip(shifted(dims or (order if isinstance(order[0], int) else order[0]), x.dim()))
 
 
 @rule(_REDUCTIONS)

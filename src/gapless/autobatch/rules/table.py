@@ -75,7 +75,7 @@ def first_dim_index(call: Call) -> int | None:
         return None
     index, length = call.args[1], call.inputs[0].shape[0]
     if type(index) is int:
-        return index % length
+        return index + length * (index < 0)
     return index.indices(length)[0] if type(index) is slice and index.step is None else None
 
 

@@ -1,0 +1,55 @@
+"""Every call that has been seen, kept from one `map` to the next: inferring a shape takes up to a millisecond."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from ..ragged.dispatch import Op
+from ..torch_private import without_torch_function
+from .calls import Call, Kind, Meta, State
+from .graph import Program, Step
+from .rules import signature_of
+
+_MOST_CALLS = 1 << 16
+_families: dict[Hashable, dict[tuple[Meta, ...], Call]] = {}  # calls that differ only in their operands
+_signatures: dict[Hashable, object] = {}
+_count = 0
+
+
+def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, constants: Hashable) -> Call:
+    global _count
+    siblings = _families.get((op, state, constants)) or _families.setdefault((op, state, constants), {})
+    if metas not in siblings:
+        with without_torch_function():
+            call = siblings[metas] = Call(op, args, kwargs, metas, state, constants)
+        call.siblings, call.signature = siblings, _signatures.setdefault(signature_of(call), object())
+        if (_count := (_count + 1) % _MOST_CALLS) == 0:
+            _families.clear()
+    return siblings[metas]
+
+
+def resized(program: Program, inputs: list[Meta]) -> Program | None:
+    """The same steps on inputs of other sizes. None if one of them would then fail, or do something else in kind."""
+    metas, steps = list(inputs), []
+    for old, operands in program.steps:
+        given = tuple([metas[n] if type(n) is int else meta for n, meta in zip(operands, old.inputs, strict=True)])
+        call = old.siblings.get(given)
+        if call is None:
+            call = find(old.op, *old.bound([meta.blank for meta in given]), given, old.state, old.constants)
+        if call.kind is not Kind.DEFERRED or call.signature is not old.signature:
+            return None
+        steps.append(Step(call, operands))
+        metas += call.metas
+    views = _roots(steps, len(inputs))
+    if len({views[n] for n in program.results} - set(range(len(inputs)))) < len(program.results):
+        return None  # results would share memory, with each other or with an input
+    return Program(steps, program.results, [metas[n] for n in program.results], program.signature)
+
+
+def _roots(steps: list[Step], inputs: int) -> list[int]:
+    """For each input and output, the first that has its memory. A tensor that the program holds counts as an input."""
+    roots = list(range(inputs))
+    for call, operands in steps:
+        for output in call.outputs:
+            parent = None if output.alias is None else operands[output.alias]
+            roots.append(len(roots) if parent is None else roots[parent] if type(parent) is int else 0)
+    return roots
