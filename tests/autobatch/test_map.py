@@ -458,3 +458,27 @@ def test_a_first_state_without_gradients_leaves_the_cell_whole():
         return functools.reduce(lambda state, row: cell(row, state), x, torch.zeros(4, dtype=x.dtype))
 
     assert assert_like_the_loop(run, sequences(LENGTHS, 4), parameters=cell.parameters()).calls == 2 * sum(LENGTHS)
+
+
+def test_results_keep_the_values_from_before_a_write():
+    def run(x):
+        state = torch.ones(2, 4, dtype=x.dtype).mul_(x[0])
+        copies, row = (state.clone(), state.clone()), state[0]
+        row.sum().item()
+        later = row + 1
+        state.detach().zero_()
+        return copies, later
+
+    with torch.no_grad():
+        assert_like_the_loop(run, sequences(LENGTHS, 4))
+    found, expected = gl.map(run, items := sequences(LENGTHS, 4)), list(map(run, items))
+    assert_close(found, expected)
+
+
+def test_inputs_may_be_marked_for_gradients_inside():
+    def run(x):
+        return torch.autograd.grad(x.requires_grad_().sin().sum(), x)[0]
+
+    items, report = [torch.randn(4) for _ in range(6)], gl.MapReport()
+    assert_close(gl.map(run, items, report=report), [x.detach().cos() for x in items])
+    assert report.groups == 2

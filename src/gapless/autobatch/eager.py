@@ -15,8 +15,10 @@ from .tape import Tape
 _READS = set(
     named("item tolist equal allclose is_nonzero __bool__ __int__ __float__ __index__ __format__ __contains__")
 )
+_CONSTANT_FACTORIES = set(named("zeros ones full arange eye linspace tensor zeros_like ones_like new_zeros new_ones"))
 _WATCHES = set(named("register_hook retain_grad"))
-_EXPORTS = set(named("numpy __array__ data_ptr untyped_storage __dlpack__"))  # what is written through them is unseen
+# Pending calls that read the operand must run first: what is written through these is unseen.
+_EXPORTS = set(named("numpy __array__ data_ptr untyped_storage __dlpack__ requires_grad_"))
 _BACKWARDS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _OUT_OF_ORDER = (
     "item {item} changes {what} that the items share, after a later item may have used it: an earlier .item(), `if` "
@@ -43,11 +45,8 @@ class Eager:
         if op in BLANKS and args and type(args[0]) in (Lazy, torch.Tensor) and len(tensors_in((args, kwargs))) == 1:
             meta = args[0]._meta if type(args[0]) is Lazy else meta_of(args[0])
             size_reads[0] += 1
-            return self.make(
-                op,
-                (torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=meta.device), *args[1:]),
-                kwargs,
-            )
+            blank = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=meta.device)
+            return self.make(op, (blank, *args[1:]), kwargs)
         self.effects += 1
         tensors = tensors_in((args, kwargs))
         lazies = [x for x in tensors if type(x) is Lazy]
@@ -56,19 +55,20 @@ class Eager:
             args = mapped(lambda x: _peek(x) if type(x) is Lazy else x, args)
             self._note_reads(tensors)
             return op(*args, **kwargs)
-        if op in _BACKWARDS:
+        if op is torch.Tensor.requires_grad_ and type(args[0]) is not torch.nn.Parameter:
+            targets = None  # it changes no values
+        elif op in _BACKWARDS:
             kwargs = self._before_backward(op, args, kwargs)
         elif op in _WATCHES and lazies and any(member._is_used for member in family(lazies[0])):
             raise RuntimeError(f"inside gapless.map, call {name_of(op)} on a tensor before anything uses it.")
         if lazies:
-            self.tape.report.alone[
-                name_of(op), "it works in place" if targets else "it needs its operands' values"
-            ] += 1
+            reason = "it works in place" if targets else "it needs its operands' values"
+            self.tape.report.alone[name_of(op), reason] += 1
         if any(self.tape.owners.get(storage) != self.worker.item for storage in _storages(targets or [])):
             self.crew.is_serial = True
         self.realise(lazies)
         if targets or (op in _EXPORTS and storage_id(args[0]) in self.tape.awaited):
-            self._before_write(targets or [], bool(targets))
+            self._before_write(targets or [])
         self._note_reads(tensors)
         return self.call(op, args, kwargs, tensors)
 
@@ -111,12 +111,13 @@ class Eager:
         for storage in _storages(tensors):
             readers[storage] = max(readers.get(storage, item), item)
 
-    def _before_write(self, targets: list[torch.Tensor], is_certain: bool) -> None:
+    def _before_write(self, targets: list[torch.Tensor]) -> None:
         """What was recorded before must read the old values, and what earlier items have yet to do must come first."""
         tape, item, storages = self.tape, self.worker.item, _storages(targets)
         is_constant = not tape.constants.isdisjoint(storages)
         is_shared = any(tape.owners.get(storage) != item for storage in storages)
-        if is_constant or not is_certain or not tape.awaited.isdisjoint(storages) or (is_shared and self.crew.waiting):
+        is_read = any(storage in tape.awaited or storage in tape.views for storage in storages)
+        if is_constant or is_read or not targets or (is_shared and self.crew.waiting):
             (self.worker.wait_for_turn if is_shared else self.worker.wait)()
         last = self.crew.started - 1 if is_constant else max((tape.readers.get(s, 0) for s in storages), default=0)
         if last > item:
@@ -134,9 +135,6 @@ class Eager:
             )
         self.crew.is_serial |= op is not torch.autograd.grad
         return kwargs | {"retain_graph": True}
-
-
-_CONSTANT_FACTORIES = set(named("zeros ones full arange eye linspace tensor zeros_like ones_like new_zeros new_ones"))
 
 
 def _peek(lazy: Lazy) -> torch.Tensor:

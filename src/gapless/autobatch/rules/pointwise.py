@@ -26,8 +26,8 @@ def pointwise(op: Op, group: Group, *args: Any, **kwargs: Any) -> Any:
 
 @rule("to type_as float double half bfloat16 long int bool clone detach contiguous")
 def convert(op: Op, group: Group, x: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Only the dtype matters: a batch has no strides of its own, and is never written to."""
-    found = group.every(x).to(group.first.metas[0].dtype)
+    """Only the dtype matters: a batch has no strides of its own."""
+    found = group.every(x).to(group.first.metas[0].dtype, copy=not group.first.is_view)
     return found if group.first.metas[0].requires_grad else found.detach()
 
 
