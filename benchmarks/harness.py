@@ -56,6 +56,7 @@ class Case:
     rounds: int = 3
     budget: float = 5.0
     tolerance: float = 1e-3
+    settle: bool = False  # see `interleave`
 
 
 def speedup(over: str | Iterable[str], goal: float, name: str | None = None) -> Target:
@@ -91,7 +92,7 @@ def measure(case: Case, device: str) -> Results:
             else:
                 figures.status = f"wrong answer (error {figures.error:.1e})"
     with warnings.catch_warnings(action="ignore"):
-        timings = interleave(runs, case.rounds, case.budget, device)
+        timings = interleave(runs, case.rounds, case.budget, device, case.settle)
     for name, times in timings.items():
         low, median, high = statistics.quantiles(times, method="inclusive")
         results[name].seconds, results[name].spread, results[name].rounds = (median, (high - low) / median, len(times))

@@ -1,5 +1,6 @@
 """Channel-wise tensor products, with weights for each sample. Most of the time goes to compiling e3nn."""
 
+import dataclasses
 from functools import partial
 
 from .. import product_cases, products, roofline
@@ -11,7 +12,7 @@ def channelwise(context: Context, name: str, order: int) -> Case:
     best = roofline.seconds_at_best(*roofline.work(tp, products.batch_for(tp), order))
     case = product_cases.case(tp, order, 10)
     case.targets.append(Target("or: share of the roofline", lambda results: best / results[OURS].seconds, 0.7))
-    return case
+    return dataclasses.replace(case, rounds=2, settle=True)
 
 
 CASES = {

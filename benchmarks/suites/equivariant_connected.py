@@ -13,10 +13,10 @@ def connected(context: Context, name: str, order: int) -> Case:
 
 def full(context: Context, name: str) -> Case:
     tp = products.problem(context.data, "full", name)
-    case = product_cases.case(tp, 0, 1)
-    case.contenders[BARE] = partial(product_cases.bare_outer_product, tp, products.batch_for(tp))
-    case.targets.append(Target(f"time over the {BARE}", lambda r: r[OURS].seconds / r[BARE].seconds, 1.3, True))
-    return case
+    contenders = {BARE: partial(product_cases.bare_outer_product, tp, products.batch_for(tp))}
+    contenders[OURS] = product_cases.case(tp, 0, 1).contenders[OURS]
+    target = Target(f"time over the {BARE}", lambda results: results[OURS].seconds / results[BARE].seconds, 1.3, True)
+    return Case(f"{products.batch_for(tp)} samples.", contenders, [target], rounds=7, budget=0, settle=True)
 
 
 CASES = {

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import gapless as gl
-from gapless.jit import cache, compiler, current_target, kernel, runnable_targets, target
+from gapless.jit import cache, compiler, current_target, described_kernel, kernel, runnable_targets, target
 from gapless.kernels.attention.cpu import Variant, attention_backward, attention_forward
 from tests.oracle import run_python
 
@@ -55,6 +55,20 @@ def test_a_damaged_entry_costs_one_recompile(compiles, damage):
 def test_a_cache_that_cannot_be_written_costs_only_recompiles(compiles):
     cache.cache_folder().write_text("a file where the folder should be")
     assert fresh_kernel_result() == fresh_kernel_result() == [0, 3, 6] and len(compiles) == 2
+
+
+def test_a_described_kernel_comes_from_the_cache_without_its_ir(compiles):
+    written = []
+
+    def fill(k, number):
+        written.append(number)
+        k.pointer("out", torch.int64)[0] = k.integer("extra") + number
+
+    out = torch.zeros(1, dtype=torch.int64)
+    for number in (5, 5, 6):
+        described_kernel(fill)(number).launch(1, 0, out=out, extra=1)
+        assert out.item() == number + 1
+    assert written == [5, 6] and len(compiles) == 2
 
 
 def test_an_entry_under_another_name_is_refused(compiles):
