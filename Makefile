@@ -2,18 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+KERNEL_TESTS := tests/jit tests/kernels tests/equivariant tests/ragged/test_rules.py tests/sparse/test_layers.py
 
 .PHONY: demo test test-potentials lint bench
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
 
-# Everything on the widest target, then what depends on generated code on each narrower one.
+# Everything on the widest target, then the tests of generated code on each narrower one.
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto
 	for target in $$($(BIN)/python -c "from gapless import jit; print(*jit.runnable_targets()[1:])"); do \
 		echo "GAPLESS_CPU=$$target"; \
-		GAPLESS_CPU=$$target OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto -m "not slow" || exit; \
+		GAPLESS_CPU=$$target OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto -m "not slow" $(KERNEL_TESTS) || exit; \
 	done
 
 # These packages pin different versions of e3nn, so each gets an environment of its own on top of the main one.

@@ -1,9 +1,9 @@
 import collections
 import dataclasses
 import functools
-import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -368,14 +368,18 @@ def test_ctrl_c_stops_every_item():
     def run(n):
         try:
             (torch.tensor(n) + 1).item()
-            os.kill(os.getpid(), signal.SIGINT)
-            while True:
+            signal.raise_signal(signal.SIGINT)  # on this thread, which is the harder case
+            deadline = time.monotonic() + 20
+            while time.monotonic() < deadline:
                 pass
+            raise AssertionError("the item was not interrupted")
         finally:
             unwound.append(n)
 
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(KeyboardInterrupt):
         gl.map(run, range(4))
+    signal.signal(signal.SIGINT, before)
     assert unwound == [0, 1, 2, 3]
 
 

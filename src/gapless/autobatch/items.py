@@ -5,6 +5,7 @@ Only one thread runs at a time. Threads, unlike coroutines, each have their own 
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import ctypes
 import queue
@@ -100,7 +101,7 @@ class Crew:
             worker.thread.start()
         else:
             worker.signal.put(None)
-        if self.signal.get():
+        if self._next_signal():
             self.waiting.append(worker)
         else:
             worker.thread.join()
@@ -108,6 +109,12 @@ class Crew:
         if self.error:
             error, self.error = self.error, None
             raise error
+
+    def _next_signal(self) -> Worker | None:
+        """It wakes now and then, to see a Ctrl-C that came just before the wait or landed on another thread."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self.signal.get(timeout=0.1)
 
     def _cancel(self) -> None:
         """Ctrl-C reaches the calling thread, so a worker that is in the user's code must be interrupted in turn."""
