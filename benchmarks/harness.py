@@ -56,6 +56,7 @@ class Case:
     rounds: int = 3
     budget: float = 5.0
     tolerance: float = 1e-3
+    counts_memory: bool = True  # the profiler takes minutes over a million small ops
     settle: bool = False  # see `interleave`
 
 
@@ -76,12 +77,13 @@ def measure(case: Case, device: str) -> Results:
         try:
             with warnings.catch_warnings(action="ignore"):
                 contender = set_up()
-                figures.peak_bytes, returned = peak_bytes(contender.run, device)  # also the warm-up
+                counted = peak_bytes(contender.run, device) if case.counts_memory else (None, contender.run())
+                figures.peak_bytes, returned = counted  # also the warm-up
                 if contender.outputs:
                     outputs = [output.detach().clone() for output in contender.outputs(returned)]
                     expected = expected or outputs
                     figures.error = _error(outputs, expected)
-            del returned
+            del returned, counted
         except ImportError as error:
             figures.status = f"not installed ({error.name})"
         except Exception as error:

@@ -45,7 +45,7 @@ def markdown(case: dict[str, Any]) -> str:
                 _duration(found["seconds"]),
                 f"{found['spread']:.0%}",
                 f"{found['seconds'] / ours:.2f}x" if ours else "",
-                f"{found['peak_bytes'] / 2**20:,.1f} MiB",
+                "" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 2**20:,.1f} MiB",
                 "not compared" if found["error"] is None else f"{found['error']:.0e}",
             ]
         lines.append(f"| {name} | {' | '.join(cells)} |")

@@ -24,9 +24,8 @@ def greedy(context: Context) -> Case:
         return Contender(run, lambda found: [torch.tensor(words).double() for words in found])
 
     note = f"BASE with random weights, on 64 sentences, each for its real translation's length: {sum(limits)} tokens."
-    return Case(
-        note, {"loop": partial(contender, map), OURS: partial(contender, gl.map)}, [speedup("loop", 5)], 3, 0, 0
-    )
+    contenders = {"loop": partial(contender, map), OURS: partial(contender, gl.map)}
+    return Case(note, contenders, [speedup("loop", 5)], 2, 0, 0, counts_memory=False)
 
 
 def recording(context: Context, name: str) -> Case:
@@ -55,17 +54,24 @@ def growth(context: Context, items: int, steps: int, grown: str) -> Case:
             state = cell(row, state)
         return state.sum()
 
+    saved: dict[tuple[int, int], int] = {}
+
     def contender(count: int, length: int) -> Contender:
-        xs = [torch.randn(length, 16, requires_grad=True) for _ in range(count)]
+        xs, storages = [torch.randn(length, 16, requires_grad=True) for _ in range(count)], {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: storages.setdefault(id(x), x), lambda x: x):
+            gl.map(final_state, xs)
+        sizes = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in storages.values()}
+        saved[count, length] = sum(sizes.values())
         return Contender(lambda: torch.autograd.grad(torch.stack(gl.map(final_state, xs)).sum(), xs))
 
     tenth = (items // 10, steps) if grown == "items" else (items, steps // 10)
     targets = [
-        Target(f"{name} over a tenth's", lambda r, f=field: getattr(r[OURS], f) / getattr(r["a tenth"], f), 12, True)
-        for name, field in (("time", "seconds"), ("memory", "peak_bytes"))
+        Target("time over a tenth's", lambda results: results[OURS].seconds / results["a tenth"].seconds, 12, True),
+        Target("memory saved for backward, over a tenth's", lambda _: saved[items, steps] / saved[tenth], 12, True),
     ]
     contenders = {"a tenth": partial(contender, *tenth), OURS: partial(contender, items, steps)}
-    return Case(f"{items} items of {steps} steps of a GRU cell, with backward.", contenders, targets, 3, 0)
+    note = f"{items} items of {steps} steps of a GRU cell, with backward."
+    return Case(note, contenders, targets, 2, 0, counts_memory=False)
 
 
 CASES = {

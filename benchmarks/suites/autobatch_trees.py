@@ -141,7 +141,7 @@ def trees(context: Context, batch: int) -> Case:
         Target("bare ops over the loop", lambda r: r["loop"].seconds / r[BARE].seconds, 4),
         Target("trees a second", lambda results: batch / results[OURS].seconds, 0),
     ]
-    return Case(f"{batch} trees.", contenders, targets, 5, 0, 1e-4)
+    return Case(f"{batch} trees.", contenders, targets, 3, 0, 1e-4, counts_memory=False)
 
 
 CASES = {f"batch {batch}": partial(trees, batch=batch) for batch in (64, 256)}
