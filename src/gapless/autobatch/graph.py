@@ -147,7 +147,7 @@ def make_real(lazy: Lazy) -> None:
             else:
                 batch, row = located(member._value)
                 real = batch.row(row) if meta.requires_grad else batch.row(row).detach()
-                if meta.blank.is_contiguous():
+                if meta.blank.is_contiguous() or 0 in meta.stride:
                     real = real.clone(memory_format=torch.contiguous_format)
                 else:
                     real = real.new_empty_strided(meta.shape, meta.stride).copy_(real)
