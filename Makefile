@@ -2,19 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-KERNEL_TESTS := tests/jit tests/kernels tests/equivariant tests/ragged/test_rules.py tests/sparse/test_layers.py
+KERNEL_TESTS := tests/jit tests/kernels tests/equivariant tests/sparse/test_layers.py
 
 .PHONY: demo test test-potentials lint bench
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
 
-# Everything on the widest target, then the tests of generated code on each narrower one.
+# Everything on the widest target and in Triton's interpreter, then the tests of generated code on each narrower target.
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto
 	for target in $$($(BIN)/python -c "from gapless import jit; print(*jit.runnable_targets()[1:])"); do \
 		echo "GAPLESS_CPU=$$target"; \
-		GAPLESS_CPU=$$target OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto -m "not slow" $(KERNEL_TESTS) || exit; \
+		GAPLESS_CPU=$$target OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto -m "not slow and not interpreted and not gpu" $(KERNEL_TESTS) || exit; \
 	done
 
 # These packages pin different versions of e3nn, so each gets an environment of its own on top of the main one.
@@ -25,7 +25,7 @@ test-potentials: $(VENV)/.has-dev
 		$(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CURDIR)/src', sep='\n')" \
 			> $$(echo $$home/lib/python*/site-packages)/main.pth; \
 		$$home/bin/python -m pip install --quiet $$(grep ^torch== constraints.txt) $$package || exit; \
-		$$home/bin/python -m pytest -q -rs tests/potentials tests/equivariant tests/adapters/test_e3nn.py || exit; \
+		$$home/bin/python -m pytest -q -rs -m "not interpreted and not gpu" tests/potentials tests/equivariant tests/adapters/test_e3nn.py || exit; \
 	done
 
 lint: $(VENV)/.has-dev

@@ -1,5 +1,6 @@
 """Runs a case's contenders interleaved, checks that they agree, and compares the figures with targets."""
 
+import contextlib
 import statistics
 import warnings
 from collections.abc import Callable, Iterable
@@ -70,13 +71,21 @@ def speedup(over: str | Iterable[str], goal: float, name: str | None = None) -> 
     return Target(name or f"speed over {names[0]}", figure, goal)
 
 
+def making_on(device: str) -> contextlib.AbstractContextManager[Any]:
+    """New tensors and modules go to the device. It slows each op, so nothing is timed inside it."""
+    return contextlib.nullcontext() if device == "cpu" else torch.device(device)
+
+
 def measure(case: Case, device: str) -> Results:
     results, runs, expected = {name: Figures() for name in case.contenders}, {}, None
     for name, set_up in case.contenders.items():
         figures = results[name]
         try:
             with warnings.catch_warnings(action="ignore"):
-                contender = set_up()
+                with making_on(device):
+                    contender = set_up()
+                if device != "cpu":
+                    contender.run()  # compiling and tuning take memory of their own
                 counted = peak_bytes(contender.run, device) if case.counts_memory else (None, contender.run())
                 figures.peak_bytes, returned = counted  # also the warm-up
                 if contender.outputs:
@@ -113,5 +122,8 @@ def judge(target: Target, results: Results) -> dict[str, Any]:
 def _error(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
     if [x.shape for x in outputs] != [x.shape for x in expected]:
         return float("inf")
-    errors = [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(outputs, expected, strict=True)]
+    errors = [
+        (a.float() - b.float()).norm() / b.float().norm().clamp(min=1e-30)
+        for a, b in zip(outputs, expected, strict=True)
+    ]
     return torch.stack(errors).max().item()

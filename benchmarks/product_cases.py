@@ -16,19 +16,22 @@ _COMPARED = 200  # rows of each result
 
 
 def case(
-    tp: eq.TensorProduct, order: int, goal: float, edges: torch.Tensor | None = None, nodes: int | None = None
+    tp: eq.TensorProduct,
+    order: int,
+    goal: float,
+    edges: torch.Tensor | None = None,
+    nodes: int | None = None,
+    batch: int | None = None,
+    makers: dict[str, products.Maker] = products.PEERS,
 ) -> Case:
-    batch = products.batch_for(tp) if edges is None else edges.size(1)
+    batch = batch or (products.batch_for(tp) if edges is None else edges.size(1))
     inputs = products.operands(tp, batch, nodes)
     seeds = [torch.rand(len(inputs[0]), tp.irreps_out.dim)] * (order > 0) + [
         torch.rand_like(x) for x in inputs * (order > 1)
     ]
 
     def contender(name: str) -> Contender:
-        function = tp if name == OURS else products.PEERS[name](tp)
-        if edges is not None:
-            fused = partial(eq.Convolution(tp), senders=edges[0], receivers=edges[1])
-            function = fused if name == OURS else products.unfused(function, *edges)
+        function = (products.in_gapless if name == OURS else makers[name])(tp, edges)
         function = products.compiled(function) if name.endswith("compiled") else function
         irreps = [tp.irreps_out, tp.irreps_in1, tp.irreps_in2, None] if name == "cuEquivariance" else [None] * 4
 
@@ -47,7 +50,7 @@ def case(
 
     # torch.compile has no double backward, and its backward of a gather corrupts the heap at 89 channels.
     compiles = order == 0 or (order == 1 and (edges is None or tp.irreps_in1.dim % 8 == 0))
-    peers = [name for name in products.PEERS if compiles or "compiled" not in name]
+    peers = [name for name in makers if compiles or "compiled" not in name]
     contenders = {name: partial(contender, name) for name in (*peers, OURS)}
     targets = [speedup(peers, goal, "speed over the fastest peer")]
     note = f"{batch} {'samples' if edges is None else f'edges on {nodes} nodes'}."

@@ -19,6 +19,8 @@ CHANNELWISE = [
 CONNECTED = ["diffdock-l1", "diffdock-l2", "tetris-poly-1", "tetris-poly-2"]
 DEGREES = [f"L={degree}" for degree in range(1, 5)]
 Function = Callable[..., torch.Tensor]
+Edges = torch.Tensor | None  # `(2, edges)`: senders and receivers, for a convolution
+Maker = Callable[[eq.TensorProduct, Edges], Function]
 
 
 def problem(data: Path, kind: str, name: str) -> eq.TensorProduct:
@@ -79,15 +81,34 @@ def _e3nn_mode(mode: str) -> Iterator[Any]:
         e3nn.set_optimization_defaults(**before)
 
 
-def in_e3nn(tp: eq.TensorProduct, mode: str = "script") -> Function:
+def in_gapless(tp: eq.TensorProduct, edges: Edges) -> Function:
+    return tp if edges is None else functools.partial(eq.Convolution(tp), senders=edges[0], receivers=edges[1])
+
+
+def _arguments(tp: eq.TensorProduct, irreps: Any) -> tuple[Any, ...]:
+    sides = (irreps(str(side)) for side in (tp.irreps_in1, tp.irreps_in2, tp.irreps_out))
+    return *sides, [path[:5] for path in tp.instructions]
+
+
+def in_e3nn(tp: eq.TensorProduct, edges: Edges, mode: str = "script") -> Function:
     with _e3nn_mode(mode) as o3:
-        irreps = map(str, (tp.irreps_in1, tp.irreps_in2, tp.irreps_out))
-        paths = [path[:5] for path in tp.instructions]
-        return o3.TensorProduct(*irreps, paths, shared_weights=tp.shared_weights, internal_weights=False)
+        product = o3.TensorProduct(*_arguments(tp, o3.Irreps), shared_weights=tp.shared_weights, internal_weights=False)
+    return _unfused(product.to(tp.output_mask.device), edges)
 
 
-def in_cuequivariance(tp: eq.TensorProduct) -> Function:
-    """Its only CPU method. It works in `ir_mul`, and is not charged for the change of layout: see `relayout`."""
+def in_openequivariance(tp: eq.TensorProduct, edges: Edges) -> Function:
+    """With atomics, since its deterministic convolution needs sorted edges."""
+    import openequivariance as oeq
+
+    problem = oeq.TPProblem(*_arguments(tp, oeq.Irreps), shared_weights=tp.shared_weights, internal_weights=False)
+    if edges is None:
+        return oeq.TensorProduct(problem)
+    convolution = oeq.TensorProductConv(problem, deterministic=False)
+    return lambda x, y, weight: convolution(x, y, weight, edges[1], edges[0])
+
+
+def in_cuequivariance(tp: eq.TensorProduct, edges: Edges, method: str = "naive") -> Function:
+    """ "naive" is its only CPU method. It works in `ir_mul`, and is not charged for the change: see `relayout`."""
     import cuequivariance as cue
     import cuequivariance_torch as cuet
 
@@ -104,8 +125,11 @@ def in_cuequivariance(tp: eq.TensorProduct) -> Function:
             *(irreps[n].ir.l for irreps, n in zip(sides, path, strict=False)), torch.float64
         )
         described.add_path(*[None] * weighted, *path[:3], c=coefficients.numpy() * path.path_weight)
-    module = cuet.SegmentedPolynomial(cue.SegmentedPolynomial.eval_last_operand(described), method="naive")
-    return lambda x, y, *weight: module([*map(torch.atleast_2d, weight), x, y])[0]
+    described = described if method == "naive" else described.flatten_coefficient_modes().squeeze_modes()
+    module = cuet.SegmentedPolynomial(cue.SegmentedPolynomial.eval_last_operand(described), method=method)
+    if edges is None or method == "naive":
+        return _unfused(lambda x, y, *weight: module([*map(torch.atleast_2d, weight), x, y])[0], edges)
+    return lambda x, y, weight: module([weight, x, y], {1: edges[0]}, {0: x}, {0: edges[1]})[0]
 
 
 def relayout(irreps: eq.Irreps, x: torch.Tensor, to_ir_mul: bool) -> torch.Tensor:
@@ -113,7 +137,11 @@ def relayout(irreps: eq.Irreps, x: torch.Tensor, to_ir_mul: bool) -> torch.Tenso
     return torch.cat([p.unflatten(1, (mul, -1) if to_ir_mul else (-1, mul)).mT.flatten(1) for (mul, _), p in parts], 1)
 
 
-def unfused(product: Function, senders: torch.Tensor, receivers: torch.Tensor) -> Function:
+def _unfused(product: Function, edges: Edges) -> Function:
+    if edges is None:
+        return product
+    senders, receivers = edges
+
     def convolve(x: torch.Tensor, y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         messages = product(x.index_select(0, senders), y, weight)
         return messages.new_zeros(len(x), messages.size(1)).index_add_(0, receivers, messages)
@@ -126,8 +154,13 @@ def compiled(function: Function) -> Function:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-PEERS: dict[str, Callable[[eq.TensorProduct], Function]] = {
+PEERS: dict[str, Maker] = {
     "e3nn": in_e3nn,
     "e3nn, compiled": functools.partial(in_e3nn, mode="eager"),
     "cuEquivariance": in_cuequivariance,
+}
+GPU_PEERS: dict[str, Maker] = {
+    "e3nn, compiled": PEERS["e3nn, compiled"],
+    "OpenEquivariance": in_openequivariance,
+    "cuEquivariance": functools.partial(in_cuequivariance, method="uniform_1d"),
 }

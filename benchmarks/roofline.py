@@ -87,7 +87,7 @@ def main() -> None:
             batch, function = products.batch_for(tp), tp
             if kind == "convolution":
                 nodes, edges = batch // 40, torch.randint(batch // 40, (2, batch))
-                function = functools.partial(eq.Convolution(tp), senders=edges[0], receivers=edges[1])
+                function = products.in_gapless(tp, edges)
             runs = {"ours": functools.partial(function, *products.operands(tp, batch, nodes))}
             runs["bare"] = product_cases.bare_outer_product(tp, nodes or batch).run
             interleave(runs, 1)

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,23 +15,41 @@ from gapless.measure import interleave
 from .harness import OURS, Contender, Results, Target
 from .lengths import occupancy
 
-WIDTH, HEADS, HIDDEN, LAYERS = 512, 8, 2048, 2
 PEERS = ("torch.nested", "danling")
 FLOOR = "token-wise work alone"
 Items = list[torch.Tensor]
+
+
+class Shape(NamedTuple):
+    width: int = 512
+    heads: int = 8
+    hidden: int = 2048
+    layers: int = 2
+    dtype: torch.dtype = torch.float32
+
+
+SMALL = Shape()
 
 
 class Workload:
     """An "encoder", a "decoder" (whose source is its memory) or "both", for inference or a training step."""
 
     def __init__(
-        self, kind: str, source: list[int], target: list[int], device: str, dropout: float | None = None
+        self,
+        kind: str,
+        source: list[int],
+        target: list[int],
+        device: str,
+        dropout: float | None = None,
+        shape: Shape = SMALL,
     ) -> None:
         self.kind, self.training, self.dropout, self.device = (kind, dropout is not None, dropout or 0.0, device)
         self.lengths = [source] if kind == "encoder" else [source, target]
-        self.items = [[torch.randn(n, WIDTH, device=device) for n in side] for side in self.lengths]
-        self.seed = torch.randn(sum(self.lengths[-1]), WIDTH, device=device)
-        both = nn.Transformer(WIDTH, HEADS, LAYERS, LAYERS, HIDDEN, self.dropout, batch_first=True, device=device)
+        self.shape, (width, heads, hidden, layers, dtype) = shape, shape
+        self.items = [[torch.randn(n, width, dtype=dtype, device=device) for n in side] for side in self.lengths]
+        self.seed = torch.randn(sum(self.lengths[-1]), width, dtype=dtype, device=device)
+        depths = (layers if kind in (side, "both") else 1 for side in ("encoder", "decoder"))
+        both = nn.Transformer(width, heads, *depths, hidden, self.dropout, batch_first=True, device=device, dtype=dtype)
         both.encoder, both.decoder = (
             (None if kind == "decoder" else both.encoder),
             (None if kind == "encoder" else both.decoder),
@@ -87,7 +105,7 @@ class Workload:
         scores = (source @ source) * (self.kind != "decoder") + (target @ (target + 1) // 2 + target @ source) * (
             self.kind != "encoder"
         )
-        flops = int(scores) * LAYERS * 4 * WIDTH * (3 if self.training else 1)
+        flops = int(scores) * self.shape.layers * 4 * self.shape.width * (3 if self.training else 1)
 
         def figure(results: Results) -> float:
             return results[OURS].seconds / (results[FLOOR].seconds + flops / gemm_rate(self.device))
@@ -148,7 +166,7 @@ def _nested(model: Any, *sides: Items) -> torch.Tensor:
     """`nn.MultiheadAttention` refuses jagged tensors, so this peer gets the layers rewritten for it."""
 
     def attend(q: Any, k: Any, v: Any, dropout: float, causal: bool) -> torch.Tensor:
-        q, k, v = (x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in (q, k, v))
+        q, k, v = (x.unflatten(-1, (model.nhead, -1)).transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal).transpose(1, 2).flatten(-2)
 
     return _by_hand(

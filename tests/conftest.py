@@ -5,12 +5,16 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from gapless.kernels import operator
+from gapless.kernels import devices
+from tests import backends
 
 settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("quick")
+
+
+def pytest_collectstart():
+    settings.load_profile("quick")  # before each file, since torch's own test helpers load theirs as they are imported
 
 
 def pytest_addoption(parser):
@@ -21,12 +25,29 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ.setdefault("GAPLESS_CACHE", str(config.rootpath / ".pytest_cache" / "kernels"))
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for subprocesses: spinning starves parallel tests
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, as it is imported
 
 
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
-    operator._warned.clear()
+    devices._warned.clear()
+
+
+@pytest.fixture(params=["cpu", *backends.TRITON])
+def backend(request, monkeypatch):
+    """Runs a test's kernels on each back end in turn. Its tensors, and so its oracle, stay on the CPU."""
+    if request.param != "cpu":
+        backends.send_to_triton(request.param, monkeypatch)
+    return request.param
+
+
+@pytest.fixture(params=backends.TRITON)
+def device(request, monkeypatch):
+    """A device whose tensors go to the Triton kernels: a GPU, or under the interpreter the CPU."""
+    backends.send_to_triton(request.param, monkeypatch, carried=False)
+    return torch.device("cpu" if request.param == "interpreted" else "cuda:0")
 
 
 @pytest.fixture

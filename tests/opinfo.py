@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gapless as gl
-from gapless.kernels import operator
+from gapless.kernels import devices
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the profiler quiet
 OPS = {info.name + f".{info.variant_test_name}" * bool(info.variant_test_name): info for info in op_db}
@@ -208,5 +208,5 @@ def outcomes(name, library, limit, count_calls=False):
             # Counting calls is slow, so only a few trials spread over the samples get it.
             wanted = count_calls and not found[PACKED] and (found[LOOPED] < 4 or found[LOOPED] % 5 == 0)
             found.update(judge(trial, library, wanted))
-    operator._warned.clear()
+    devices._warned.clear()
     return found

@@ -3,7 +3,7 @@
 from . import equivariant, sparse
 from .adapters import accelerate
 from .autobatch import MapReport, map
-from .kernels.operator import SlowPathWarning
+from .kernels.devices import SlowPathWarning
 from .ragged import RaggedTensor, TokenBatchSampler, collate, from_packed, from_padded, pack, register_collate
 
 __version__ = "0.1.0"

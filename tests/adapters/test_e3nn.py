@@ -71,7 +71,7 @@ def test_radial_networks(sizes, activation):
 
 
 @pytest.mark.parametrize("channels, dim", [(5, 4), (16, 16)])
-def test_a_symmetric_contraction_is_the_polynomial_of_its_coefficients(channels, dim):
+def test_a_symmetric_contraction_is_the_polynomial_of_its_coefficients(backend, channels, dim):
     cubic, linear, square = (
         torch.randn(shape, dtype=torch.float64) * (torch.rand(shape) < 0.3 / dim ** (len(shape) - 3))
         for shape in ((3, dim, dim, dim, 2), (3, dim, 1), (1, dim, dim, 3))

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from gapless import equivariant as eq
 from gapless.kernels.contraction import contract, cpu
 from gapless.measure import peak_bytes
+from tests.backends import on_every_backend
 from tests.products import (
     assert_near,
     assert_same_function,
@@ -40,7 +41,8 @@ def fused(tp, senders, receivers):
 
 
 @given(st.integers(1, 30), st.integers(1, 200), st.sampled_from([torch.int32, torch.int64]))
-def test_any_graph_matches_e3nn_to_second_order(nodes, edges, index):
+def test_any_graph_matches_e3nn_to_second_order(backend, nodes, edges, index):
+    edges = min(edges, 2 * nodes) if backend == "interpreted" else edges  # there, a node's every edge takes 50 ms
     ours, theirs = PAIR
     inputs, senders, receivers = graph(ours, nodes, edges)
     conv = fused(ours, senders.to(index), receivers.to(index))
@@ -60,6 +62,7 @@ def test_threads_repeat_bit_for_bit(threads, monkeypatch, count, copies):
     assert_same_function(conv, e3nn_convolution(PAIR[1], *edges), inputs, order=2)
 
 
+@on_every_backend
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("name", ["FullyConnectedTensorProduct", "channelwise"])
 def test_other_weights_and_modes(name, shared):
@@ -71,6 +74,7 @@ def test_other_weights_and_modes(name, shared):
     assert_same_function(fused(theirs, *edges), e3nn_convolution(theirs, *edges), inputs)
 
 
+@on_every_backend
 def test_no_weights():
     with quick_e3nn():
         theirs = o3.FullTensorProduct("2x1o", "3x1o")
@@ -78,6 +82,7 @@ def test_no_weights():
     assert_same_function(fused(theirs, *edges), e3nn_convolution(theirs, *edges), inputs)
 
 
+@on_every_backend
 def test_the_other_layout():
     ours, theirs = channelwise("16x0e+16x1o+3x1e", layout="ir_mul")
     inputs, *edges = graph(ours, 12, 40)
@@ -88,6 +93,7 @@ def test_the_other_layout():
     assert_same_function(run, e3nn_convolution(theirs, *edges), inputs, order=2)
 
 
+@on_every_backend
 @pytest.mark.parametrize("nodes", [0, 4])
 def test_no_edges(nodes):
     inputs, *edges = graph(PAIR[0], nodes, 0)
@@ -122,6 +128,7 @@ def test_one_compiled_graph_serves_all_sizes():
             assert_close(*(torch.autograd.grad(f(*leaves, *edges).square().sum(), leaves) for f in (compiled, conv)))
 
 
+@on_every_backend
 def test_bad_operands():
     (x, y, w), s, r = graph(PAIR[0], 4, 6)
     for inputs, error, message in [

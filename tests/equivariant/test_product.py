@@ -12,6 +12,7 @@ import gapless as gl
 from gapless import equivariant as eq
 from gapless import jit
 from gapless.kernels.contraction import cpu
+from tests.backends import on_every_backend
 from tests.oracle import assert_matches_items
 from tests.products import (
     HAS_OLD_SIGNS,
@@ -54,7 +55,9 @@ def as_mul_ir(tp):
 
 
 @pytest.fixture(params=["immediates", "table"])
-def coefficients(request, monkeypatch):
+def coefficients(request, monkeypatch, backend):
+    if backend != "cpu" and request.param == "table":
+        pytest.skip("GPU kernels have no tables")
     monkeypatch.setattr(cpu, "BUDGET", 10**9 if request.param == "immediates" else 0)
 
 
@@ -82,6 +85,7 @@ def products(draw):
     return str(x), str(y), str(eq.Irreps(out)), paths
 
 
+@on_every_backend
 @given(
     products(), st.booleans(), st.sampled_from(["mul_ir", "ir_mul"]), st.sampled_from([torch.float32, torch.float64])
 )
@@ -107,6 +111,7 @@ def test_normalisations_and_variances(irrep, path):
         assert_close(ours.output_mask, theirs.output_mask)
 
 
+@on_every_backend
 @pytest.mark.parametrize(
     "name, arguments",
     [
@@ -136,6 +141,7 @@ def test_channelwise_paths_are_sorted_by_output():
     ]
 
 
+@on_every_backend
 def test_a_one_hot_operand():
     ours, theirs = pair("FullyConnectedTensorProduct", "9x0e+5x1o", "7x0e", "18x0e+5x1o", **EXTERNAL)
     x, _, weight = random_inputs(ours, 40)
@@ -157,11 +163,13 @@ def test_equivariance_at_high_degrees(dtype):
     assert_near(tp(x @ a, y @ b, weight), tp(x, y, weight) @ c)
 
 
+@on_every_backend
 def test_third_derivatives():
     ours, theirs = pair("TensorProduct", "2x1o", "1o", "2x1e", [(0, 0, 0, "uvu", True)], **PER_SAMPLE)
     assert_same_function(ours, theirs, random_inputs(ours, 2), order=3)
 
 
+@on_every_backend
 @pytest.mark.parametrize(
     "leading", [[(), (), (1,)], [(2, 1), (3,), (2, 3)], [(0,), (1,), (0,)], [(2, 0, 3)] * 3], ids=str
 )
@@ -171,6 +179,7 @@ def test_leading_dims_broadcast(leading):
     assert_same_function(ours, theirs, inputs)
 
 
+@on_every_backend
 def test_non_contiguous_operands_and_lists_of_weights():
     ours, theirs = pair("FullyConnectedTensorProduct", *SMALL, compile_right=True, **PER_SAMPLE)
     x, y, weight = random_inputs(ours, 6)

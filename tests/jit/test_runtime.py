@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 
 import gapless as gl
 from gapless.jit import cache, compiler, current_target, described_kernel, kernel, runnable_targets, target
-from gapless.kernels.attention.cpu import Variant, attention_backward, attention_forward
+from gapless.kernels.attention.cpu import attention_backward, attention_forward
+from gapless.kernels.attention.plan import Variant
 from tests.oracle import run_python
 
 

@@ -9,6 +9,7 @@ from gapless.kernels.attention import attention, reference
 from gapless.kernels.attention.plan import FIELDS, Problem, backward_plan, forward_plan
 from gapless.kernels.dropout import new_seed
 from gapless.kernels.offsets import checked
+from tests.backends import on_every_backend
 from tests.oracle import offsets_of
 
 SIZES = st.sampled_from([0, 1, 2, 7, 16, 17, 48, 49, 65, 97, 200])
@@ -42,6 +43,7 @@ def assert_same(ours, theirs, inputs, **tolerances):
     assert_close(*grads, **tolerances)
 
 
+@on_every_backend
 @given(PAIRS, st.tuples(LIMIT, LIMIT), st.sampled_from([None, (1, 1, 200, 200), (1, 4, 1, 200), (0, 4, 201, 203)]))
 def test_attention_matches_torch_on_each_item(pairs, window, bias_shape):
     queries, keys = map(list, zip(*pairs, strict=True))
@@ -61,7 +63,7 @@ def test_attention_matches_torch_on_each_item(pairs, window, bias_shape):
         (torch.float16, 20, 2**-8),
     ],
 )
-def test_every_dtype_and_head_size(dtype, dim, tolerance):
+def test_every_dtype_and_head_size(backend, dtype, dim, tolerance):
     sizes = [150, 0, 33]
     inputs = operands(sizes, sizes, dim=dim, value_dim=dim, dtype=dtype)
     ours = attention(*inputs, offsets_of(sizes), offsets_of(sizes), causal=True)
@@ -93,6 +95,7 @@ def test_plans_keep_every_thread_busy_beside_a_very_long_item(after, count):
         assert max(loads) < 1.15 * sum(loads) / count
 
 
+@on_every_backend
 @given(PAIRS, st.sampled_from([0.1, 0.7, 1.0]))
 def test_dropout_and_a_packed_bias_match_the_reference(pairs, p):
     queries, keys = map(list, zip(*pairs, strict=True))
@@ -104,6 +107,7 @@ def test_dropout_and_a_packed_bias_match_the_reference(pairs, p):
     assert_same(ours, reference.attention(*inputs, *offsets, bias, seed, 0.5, 999, 0, p), [*inputs, bias])
 
 
+@on_every_backend
 def test_dropout_drops_independent_weights_at_the_given_rate():
     size, offsets = 200, offsets_of([200, 200])
     zeros, one_hot = torch.zeros(2 * size, 2, 1), torch.eye(size).repeat(2, 1)[:, None].expand(-1, 2, -1)
@@ -113,6 +117,7 @@ def test_dropout_drops_independent_weights_at_the_given_rate():
         assert abs(((weights - 1) * (weights.roll(shift, dim) - 1)).mean()) < 0.01
 
 
+@on_every_backend
 @pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float64).min, -1e9])
 def test_a_query_with_every_key_masked_gives_what_torch_gives(fill):
     inputs, bias = operands([4], [6]), torch.zeros(1, 1, 4, 6, dtype=torch.float64)
@@ -121,6 +126,7 @@ def test_a_query_with_every_key_masked_gives_what_torch_gives(fill):
     assert_same(ours, by_torch(*inputs, [4], [6], bias=bias), inputs, rtol=1e-6, atol=1e-6)
 
 
+@on_every_backend
 def test_operands_may_have_any_strides():
     q, k, v = (torch.randn(5, 9, 4, dtype=torch.float64, requires_grad=True) for _ in range(3))
     inputs = q.permute(1, 2, 0), k.permute(1, 2, 0)[:, :1].expand(-1, 4, -1), v.permute(1, 2, 0).flip(0)

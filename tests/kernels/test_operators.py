@@ -12,6 +12,7 @@ import gapless as gl
 from gapless.kernels import dropout, matmul, segment
 from gapless.kernels.dropout import reference as dropout_reference
 from gapless.kernels.memory import LARGE_BYTES, new_result
+from tests.backends import on_every_backend
 from tests.oracle import offsets_of
 
 SIZES = st.lists(st.sampled_from([0, 1, 3, 8, 17, 300]), min_size=0, max_size=5)
@@ -26,11 +27,11 @@ SEGMENT_OPS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 @settings(max_examples=15)
 @given(SIZES, st.sampled_from([1, 3, 8, 77, 200]))
-def test_segment_ops_match_each_segment_alone(name, dtype, sizes, channels):
+def test_segment_ops_match_each_segment_alone(backend, name, dtype, sizes, channels):
     x = (torch.randn(channels, sum(sizes)).T * 4).round().div(4).to(dtype).requires_grad_()  # many ties
     ours = SEGMENT_OPS[name](segment, x, offsets_of(sizes))
     exact = SEGMENT_OPS[name](segment.reference, x.double(), offsets_of(sizes))
-    seed = torch.randn_like(ours)
+    seed = (torch.randn_like(ours) * 64).round() / 64  # so that a running sum is exact, in any order
     tolerances = {"rtol": 4 * torch.finfo(dtype).eps, "atol": 4 * torch.finfo(dtype).eps, "equal_nan": True}
     assert_close(ours, exact.to(dtype), **tolerances)
     assert_close(
@@ -39,6 +40,7 @@ def test_segment_ops_match_each_segment_alone(name, dtype, sizes, channels):
     )
 
 
+@on_every_backend
 @pytest.mark.parametrize("name", SEGMENT_OPS)
 @pytest.mark.parametrize("channels", [1, 5])
 def test_nan_and_inf_stay_in_their_segment(name, channels):
@@ -47,12 +49,14 @@ def test_nan_and_inf_stay_in_their_segment(name, channels):
     assert_close(*(SEGMENT_OPS[name](module, x, offsets) for module in (segment, segment.reference)), equal_nan=True)
 
 
+@on_every_backend
 @pytest.mark.parametrize("name", SEGMENT_OPS)
 def test_segment_ops_have_second_derivatives(name):
     x = torch.randn(6, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: SEGMENT_OPS[name](segment, x, offsets_of([4, 2])).square(), x)
 
 
+@on_every_backend
 def test_a_long_sum_stays_accurate():
     x = torch.full((1_000_000, 2), 0.1)
     assert_close(segment.reduce(x, offsets_of([len(x)]), "sum")[0], x.double().sum(0).float(), rtol=1e-4, atol=0)
@@ -97,6 +101,7 @@ def matmul_case(ragged, flips, dtype=torch.float64):
     return (a, b, *sides, *flips), shape(lengths[0], lengths[2])[0]
 
 
+@on_every_backend
 @pytest.mark.parametrize("ragged", list(itertools.product([True, False], repeat=3))[:-1])
 @pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
 def test_ragged_matmul_matches_each_item_alone(ragged, flips):

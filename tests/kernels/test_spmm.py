@@ -11,6 +11,7 @@ from gapless.kernels import spmm
 from gapless.kernels.spmm import Pattern, Window, operators
 from gapless.kernels.spmm.cpu import sparse_product, sparse_sampled, walk
 from gapless.kernels.spmm.plan import plan_of
+from tests.backends import on_every_backend
 from tests.pruned import random_mask
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -44,11 +45,13 @@ def check_product(mask, tokens, dtype=torch.float32):
         assert_near(ours, theirs, dtype)
 
 
+@on_every_backend
 @given(st.integers(0, 300), st.integers(0, 600), st.integers(0, 140), st.sampled_from([0, 0.02, 0.3, 1]))
 def test_any_sizes_match_dense(rows, columns, tokens, density):
     check_product(random_mask((rows, columns), density), tokens)
 
 
+@on_every_backend
 @pytest.mark.parametrize("block", [(1, 4), (2, 2), (3, 5), (16, 1), (32, 32)], ids=str)
 def test_blocks_are_detected_and_match_dense(block):
     mask = random_mask((333, 400), 0.3, block)
@@ -57,6 +60,7 @@ def test_blocks_are_detected_and_match_dense(block):
         check_product(mask, tokens)
 
 
+@on_every_backend
 def test_a_stray_zero_leaves_the_other_blocks_grouped():
     mask = random_mask((256, 256), 0.2, (4, 1))
     mask[0, mask[0].nonzero()[0]] = False
@@ -65,7 +69,7 @@ def test_a_stray_zero_leaves_the_other_blocks_grouped():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
-def test_dtypes(dtype):
+def test_dtypes(backend, dtype):
     for tokens in (1, 3, 77):
         check_product(random_mask((70, 290), 0.2), tokens, dtype)
 
@@ -89,6 +93,7 @@ def test_rows_are_shared_out_by_their_nonzeros():
     assert (first, last) == (0, 1024) and abs(mask[:middle].sum() / mask.sum() - 0.5) < 0.07
 
 
+@on_every_backend
 def test_more_columns_than_16_bits_count():
     mask = random_mask((5, 70_000), 0.001)
     mask[:, -1] = True
@@ -96,6 +101,7 @@ def test_more_columns_than_16_bits_count():
         check_product(mask, tokens)
 
 
+@on_every_backend
 @pytest.mark.parametrize("activation", [name for name in spmm.ACTIVATIONS if name])
 def test_fused_activations(activation):
     special = torch.tensor([0.0, 1e-30, 40, -40, 1e30, -1e30, torch.nan])
@@ -106,6 +112,7 @@ def test_fused_activations(activation):
         assert_close(found, expected.expand(tokens, -1), rtol=5e-7, atol=3e-7, equal_nan=True)
 
 
+@on_every_backend
 @pytest.mark.parametrize("tokens", [1, 5, 70])
 def test_a_skipped_zero_times_infinity_is_zero(tokens):
     mask = random_mask((40, 50), 0.2)
@@ -116,6 +123,7 @@ def test_a_skipped_zero_times_infinity_is_zero(tokens):
     assert out[-1, 0] == torch.inf and out.isfinite().sum() == out.numel() - 1
 
 
+@on_every_backend
 @pytest.mark.parametrize("window", [None, Window((2, 3), (2, 1), (1, 1), (1, 2), 2)], ids=["linear", "convolution"])
 def test_second_derivatives_and_registration(window):
     pattern = Pattern.of(random_mask((4, 12), 0.4))

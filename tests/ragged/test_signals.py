@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import gapless as gl
 from gapless.kernels import window
 from gapless.kernels.window import reference
+from tests.backends import on_every_backend
 from tests.oracle import assert_matches_items, randn
 
 SOUNDS, IMAGES, VOLUMES = [(6, 11), (6, 5), (6, 8)], [(6, 7, 9), (6, 10, 5), (6, 6, 6)], [(6, 4, 5, 3), (6, 3, 3, 6)]
@@ -77,6 +78,7 @@ def test_pixels_shuffle_within_each_image():
     )
 
 
+@on_every_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("channels", "outputs", "size"), [(3, 70, 11), (100, 290, 3), (600, 33, 1)])
 def test_wide_convolutions_in_several_blocks(dtype, channels, outputs, size):
@@ -103,6 +105,7 @@ def test_batch_norm_trains_on_real_elements_only():
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@on_every_backend
 def test_nan_stays_in_its_image_and_a_small_image_is_named():
     images, net = randn(IMAGES), nn.Sequential(nn.Conv2d(6, 2, 3, padding=1), nn.MaxPool2d(3, 2, 1)).double()
     images[1].fill_(torch.nan)
@@ -119,6 +122,7 @@ def test_a_convolution_in_several_runs_has_first_and_second_derivatives(monkeypa
     assert torch.autograd.gradgradcheck(lambda a, b, w: F.conv2d(gl.pack([a, b]), w, padding=1).values(), inputs)
 
 
+@on_every_backend
 @given(st.data(), st.integers(1, 2), st.sampled_from([1, 3, 8, 19]))
 def test_unfold_matches_its_reference_for_any_geometry(data, axes, channels):
     def draw(low, high):

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import gapless as gl
 from gapless import jit
 from gapless.sparse import SparseConv2d, SparseLinear
+from tests.backends import on_every_backend
 from tests.oracle import assert_matches_items, randn
 from tests.pruned import assert_matches_dense, with_zeros
 
@@ -230,11 +231,11 @@ def test_function_transforms():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiles_to_one_graph_for_all_token_counts(backend):
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compiles_to_one_graph_for_all_token_counts(compiler):
     dense = nn.Sequential(pair(0.1, 30, 40)[1], nn.ReLU(), pair(0.5, 40, 20)[1])
     sparse = gl.accelerate(copy.deepcopy(dense))
-    compiled = torch.compile(sparse, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(sparse, fullgraph=True, dynamic=True, backend=compiler)
     before = launches()
     for tokens in (7, 90):
         with torch.compiler.set_stance("fail_on_recompile" if tokens > 7 else "default"):
@@ -290,15 +291,16 @@ def two(low, high):
     st.integers(1, 2),
     st.booleans(),
 )
-def test_convolutions_match_dense(size, stride, padding, dilation, cells, groups, channels_last):
+def test_convolutions_match_dense(backend, size, stride, padding, dilation, cells, groups, channels_last):
     dense = with_zeros(nn.Conv2d(34, 38, size, stride, padding, dilation, groups, dtype=torch.float64), 0.05)
     x, before = torch.randn(2, 34, *cells, dtype=torch.float64), launches()
     x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
     layer = SparseConv2d.from_dense(dense)
     assert_matches_dense(layer, dense, x)
-    assert launches() > before and layer(x).stride() == dense(x).stride()
+    assert (launches() > before or backend != "cpu") and layer(x).stride() == dense(x).stride()
 
 
+@on_every_backend
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 3e-5), (torch.bfloat16, 0.1)], ids=str)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_convolution_paddings_and_shapes(dtype, tolerance):

@@ -15,6 +15,7 @@ from torch import nn
 from ..equivariant.product import runner_from_e3nn
 from ..equivariant.radial import tall_product
 from ..equivariant.runner import RUNNER, Runner
+from ..kernels.devices import has_kernels
 
 
 def instances(model: nn.Module, module: str, name: str) -> Iterator[Any]:
@@ -40,7 +41,7 @@ def is_adapted(product: Any) -> bool:
 
 
 def _replace_runner(product: Any) -> None:
-    if not product.output_mask.is_cpu:
+    if not has_kernels(product.output_mask):
         raise ValueError(f"it has no tensor product kernel for {product.output_mask.device.type} tensors.")
     setattr(product, RUNNER, runner_from_e3nn(product).train(product.training))
     # e3nn pickles the submodules in this list as TorchScript.

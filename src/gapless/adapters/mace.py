@@ -9,6 +9,7 @@ from torch import nn
 
 from ..equivariant.symmetric import symmetric_text
 from ..kernels.contraction import contract
+from ..kernels.devices import has_kernels
 from .e3nn import adapt_radial, convolve, instances, is_adapted
 
 _FUSED = "conv_fusion"  # a block that has this attribute hands its product the nodes and the edge index
@@ -22,7 +23,7 @@ def adapt(model: nn.Module) -> None:
             adapt_radial(block)
     for layer in instances(model, "mace.modules.symmetric_contraction", "SymmetricContraction"):
         stock = type(layer).forward.__qualname__ == "SymmetricContraction.forward" and "forward" not in vars(layer)
-        if stock and len(layer.contractions) and all(parameter.is_cpu for parameter in layer.parameters()):
+        if stock and len(layer.contractions) and all(map(has_kernels, layer.parameters())):
             lower(layer)
             layer.register_load_state_dict_post_hook(lower)
             layer.forward = functools.partial(contract_symmetrically, layer)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..kernels.devices import on_device
 from ..ragged import RaggedTensor, from_padded
+from ..ragged.tensor import host_lengths
 
 IGNORED = -100  # the label that Hugging Face's losses skip
 MASKS = ("attention_mask", "decoder_attention_mask")
@@ -27,7 +29,7 @@ class Route(NamedTuple):
 
 
 class Side(NamedTuple):
-    """The source or the target: `(batch, length)` masks of what is real, and of what is computed."""
+    """The source or the target: `(batch, length)` masks, on the host, of what is real and of what is computed."""
 
     real: torch.Tensor
     kept: torch.Tensor
@@ -37,12 +39,12 @@ class Side(NamedTuple):
 
     def pad(self, x: RaggedTensor, dim: int) -> torch.Tensor:
         """Puts each position back where it came from, with zeros at the padding."""
-        values, kept = x.movedim(dim, 1).values(), self.kept.to(x.device)
-        dense = values.new_zeros(kept.numel(), *values.shape[1:])
-        dense.index_copy_(0, kept.flatten().nonzero()[:, 0], values)
-        dense = dense.unflatten(0, kept.shape)
+        values, kept = x.movedim(dim, 1).values(), self.kept.numpy()
+        dense = values.new_zeros(kept.size, *values.shape[1:])
+        dense = dense.index_copy_(0, on_device(kept.ravel().nonzero()[0], x.device), values).unflatten(0, kept.shape)
         if self.kept is not self.real:
-            dense = dense.masked_fill(~self.real.to(x.device).view(*kept.shape, *[1] * (values.dim() - 1)), 0)
+            padding = on_device(~self.real.numpy(), x.device)
+            dense = dense.masked_fill(padding.view(*kept.shape, *[1] * (values.dim() - 1)), 0)
         return dense.movedim(1, dim).contiguous()
 
 
@@ -50,16 +52,16 @@ def call_packed(
     forward: Callable[..., Any], arguments: Arguments, route: Route, target: torch.Tensor | None, token_labels: bool
 ) -> Any:
     """`target` is the decoder's mask of real positions, if its inputs are to be packed too."""
-    real, packed = arguments["attention_mask"].bool(), dict(arguments)
-    positions = torch.arange(real.size(1), device=real.device)[None]
-    source = Side(real, real | (positions == 0) if route.first else real)
+    mask, packed = arguments["attention_mask"].bool(), dict(arguments)
+    real, positions = mask.cpu(), torch.arange(mask.size(1), device=mask.device)[None]
+    source = Side(real, real.index_fill(1, real.new_zeros(1, dtype=torch.int64), True) if route.first else real)
     if route.positions:
         packed.setdefault("position_ids", positions)
-    packed["attention_mask"] = source.pack(real).padded() if route.first else None
+    packed["attention_mask"] = source.pack(mask).padded() if route.first else None
     sides: list[tuple[Side, tuple[str, ...]]] = [(source, PER_TOKEN)]
     if target is not None:
         packed["decoder_attention_mask"] = None
-        sides.append((Side(target, target), DECODER_PER_TOKEN))
+        sides.append((Side(*[target.cpu()] * 2), DECODER_PER_TOKEN))
     for side, names in sides:
         for name in (*names, *["labels"] * (token_labels and side is sides[-1][0])):
             if name in packed:
@@ -68,7 +70,7 @@ def call_packed(
     def pad(x: RaggedTensor) -> torch.Tensor:
         dims = [dim for dim, size in enumerate(x.shape) if dim and type(size) is not int]
         for side, _ in sides:
-            if len(dims) == 1 and torch.equal(x.lengths().cpu(), side.kept.sum(1).cpu()):
+            if len(dims) == 1 and torch.equal(host_lengths(x), side.kept.sum(1)):
                 return side.pad(x, dims[0])
         raise Declined(f"an output of shape {tuple(x.shape)} does not have the lengths of the input")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..kernels.operator import warn_once
+from ..kernels.devices import warn_once
 from ..ragged import RaggedTensor
 from .padded_call import DECODER_PER_TOKEN, IGNORED, MASKS, PER_TOKEN, Arguments, Declined, Route, call_packed
 from .trial import Padding, Unsupported, fault, quietly, sample_for

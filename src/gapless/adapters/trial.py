@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..kernels.operator import SlowPathWarning
+from ..kernels.devices import SlowPathWarning
 from .padded_call import MASKS, Arguments, Route, call_packed, replace_tensors
 
 
@@ -35,8 +35,8 @@ def sample_for(model: Any, padding: Padding) -> Arguments:
         raise Unsupported("it has no table of input embeddings to draw a trial batch from") from None
 
     def side(lengths: tuple[int, ...], left: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
-        mask, ids = mask.flip(1) if left else mask, torch.randint(words, mask.shape, generator=generator)
+        mask = torch.tensor([[at < n for at in range(max(lengths))] for n in lengths], device="cpu").long()
+        mask, ids = mask.flip(1) if left else mask, torch.randint(words, mask.shape, generator=generator, device="cpu")
         if pad is not None:
             ids = ids.masked_fill(ids == pad, (pad + 1) % words).masked_fill((mask == 0) & (not padding.foreign), pad)
         return ids.to(device), mask.to(device)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..kernels.devices import on_device
 from ..kernels.offsets import Integers, running_sum
 from ..ragged import RaggedTensor, pack
 from ..ragged.form import BATCH, STATIC, Form
-from ..ragged.layout import Layout, on_device
+from ..ragged.layout import Layout
 from ..ragged.tensor import items_of, mark
 
 # Backward of an index fills a gradient as large as its source. To keep that linear, a smaller share of the rows than

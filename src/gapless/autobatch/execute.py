@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..kernels.devices import on_device
 from ..kernels.offsets import running_sum
 from ..ragged import RaggedTensor
 from .batches import Batch, Column, gathered, joined, ragged_dims, rows_of, runs, sizes_of
@@ -179,7 +180,7 @@ def _entries(calls: list[Call], column: Column) -> Column | None:
     places = np.array([offsets[batch] + start for batch, start in starts])
     whole = torch.cat([batch.tensor for batch in sources]) if len(sources) > 1 else starts[0][0].tensor
     if is_single:  # of a table, which may be far too long to make a view of each entry
-        return Batch(whole[torch.from_numpy(places)], len(calls))
+        return Batch(whole[on_device(places, whole.device)], len(calls))
     return runs(whole, places, np.array([call.shapes[1] for call in calls]))
 
 

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo_parser.add_argument(
         "text_file", nargs="?", type=Path, metavar="TEXT_FILE", help="one example a line (default: Python's own manual)"
     )
-    commands.add_parser("doctor", help="show the target, threads, back ends and cache, and check a kernel")
+    commands.add_parser("doctor", help="show the target, threads, back ends and cache, and check the kernels")
     prune.add_arguments(commands.add_parser("prune", help="prune a Hugging Face model, measure it and save it"))
     arguments = parser.parse_args(argv)
     console = Console(markup=False, highlight=False, emoji=False)

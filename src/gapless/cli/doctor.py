@@ -1,7 +1,8 @@
-"""`gapless doctor`: what gapless finds on this machine, and whether a kernel works."""
+"""`gapless doctor`: what gapless finds on this machine, and whether its kernels work."""
 
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 
 import llvmlite.binding as llvm
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from rich.console import Console
 
 from ..jit import cache, current_target, runnable_targets, threads
+from ..kernels import devices
 from ..measure import seconds
 from ..ragged import pack
 
@@ -26,13 +28,37 @@ def doctor(console: Console) -> int:
         "vectors": f"{target.registers} registers of {target.vector_bytes * 8} bits; {caches}",
         "threads": f"{torch.get_num_threads()}, on {threads.runtime_name()}",
         "CPU back end": f"generated code, LLVM {'.'.join(map(str, llvm.llvm_version_info))}",
-        "GPU back end": f"{accelerator}: plain torch, no kernels" if accelerator else "no GPU found",
+        "GPU back end": _gpu_back_end(accelerator),
         "cache": f"{cache.cache_folder()} ({entries} kernels{'' if writable else '; not writable'})",
         "check": f"attention {'ok' if sound else 'WRONG'}: differs from torch by {error:.1e}; took {taken:.2f} s",
     }
     for name, fact in facts.items():
         console.print(f"{name:<14}{fact}", soft_wrap=True)
+    if accelerator and accelerator.type in devices.GPUS:
+        for index in range(torch.cuda.device_count()):
+            for name, fault in gpu_checks(torch.device("cuda", index)):
+                console.print(f"{f'cuda:{index}':<14}{name} {f'WRONG: {fault}' if fault else 'ok'}", soft_wrap=True)
+                sound = sound and not fault
     return 0 if sound else 1
+
+
+def gpu_checks(device: torch.device, only: str | None = None) -> Iterator[tuple[str, str | None]]:
+    """Each GPU kernel's name and its first fault, if any, whatever an earlier run has found."""
+    from ..kernels.attention.gpu import flash
+    from ..kernels.first_run import everything
+
+    checks = [(each, each.examples) for each in everything() if each.examples]
+    for each, kinds in checks + [(flash.attend, flash.EXAMPLES)] * flash.is_available(device):
+        if only in (None, each.name):
+            yield each.name, next(filter(None, (each.fault(kind, device) for kind in kinds)), None)
+
+
+def _gpu_back_end(accelerator: torch.device | None) -> str:
+    if accelerator is None:
+        return "no GPU found"
+    if accelerator.type not in devices.GPUS:
+        return f"{accelerator}: plain torch" + ", since Triton is not installed" * (accelerator.type == "cuda")
+    return f"Triton kernels on {torch.cuda.get_device_name()}; their first check takes a minute or two"
 
 
 def _attention_error() -> float:

@@ -3,17 +3,20 @@
 import contextlib
 import hashlib
 import os
+import sys
 import tempfile
 from pathlib import Path
-
-import platformdirs
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("GAPLESS_CACHE")
-    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("gapless")
+    if chosen := os.environ.get("GAPLESS_CACHE"):
+        return Path(os.path.expanduser(chosen))
+    if sys.platform == "win32":
+        return Path(os.path.expanduser(os.environ.get("LOCALAPPDATA") or "~"), "gapless", "Cache")
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "gapless")
 
 
 def key_for(*parts: str) -> str:

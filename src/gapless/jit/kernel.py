@@ -130,7 +130,7 @@ class DescribedGenerator(Generator):
     generators, so the constants' `repr` must tell all that the code depends on."""
 
     def _build(self, target: Target, constants: tuple[Hashable, ...]) -> _Built:
-        sources = _sources(Path(self._body.__code__.co_filename).parents[1])
+        sources = source_digest(Path(self._body.__code__.co_filename).parents[1])
         if not sources:
             return super()._build(target, constants)
         key = compiler.cache_key(f"{self._body.__name__}{constants!r}{sources}", target)
@@ -147,8 +147,8 @@ class DescribedGenerator(Generator):
 
 
 @functools.cache
-def _sources(operator: Path) -> str:
-    """A digest of an operator's folder and of this one; empty where there is no source, as in a zip file."""
+def source_digest(operator: Path) -> str:
+    """Of an operator's folder and of this one; empty where there is no source, as in a zip file."""
     try:
         texts = [
             [file.read_text("utf-8") for file in sorted(f.rglob("*.py"))] for f in (operator, Path(__file__).parent)

@@ -1,10 +1,13 @@
 """Offsets as kernels see them: checked, on the host, and usable as the key of a plan."""
 
 import functools
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+
+from .devices import host_tensor, on_device, queue_of
 
 Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 
@@ -28,6 +31,14 @@ class Offsets:
                 f"{self.array[item + 1]}. Offsets are 0 followed by the running sum of the lengths."
             )
         self.tensor = host_tensor(self.array)
+        self._uploaded: dict[Hashable, torch.Tensor] = {}
+
+    def on(self, device: torch.device, dtype: type = np.int64) -> torch.Tensor:
+        """They go up once for each batch."""
+        key = queue_of(device), dtype
+        if key not in self._uploaded:
+            self._uploaded[key] = on_device(self.array.astype(dtype), device)
+        return self._uploaded[key]
 
 
 _offsets_of = functools.lru_cache(maxsize=32)(Offsets)
@@ -64,7 +75,5 @@ def spans(counts: Integers) -> tuple[Integers, Integers]:
     return owners, np.arange(len(owners), dtype=np.int64) - running_sum(counts)[owners]
 
 
-def host_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
-    """A tensor on the array's memory that may be cached: one made in inference mode would break training."""
-    with torch.inference_mode(False):
-        return torch.from_numpy(np.ascontiguousarray(array))
+def of_lengths(lengths: Sequence[int]) -> Offsets:
+    return _offsets_of(running_sum(np.array(lengths, dtype=np.int64)).tobytes())

@@ -1,43 +1,15 @@
-"""Connects a kernel to autograd and `torch.library`, and chooses its back end."""
+"""Connects a kernel to autograd and `torch.library`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 
-from ..torch_private import (
-    PLAIN,
-    Function,
-    as_plain_tensors,
-    is_observed,
-    is_transformed,
-    needed_gradients,
-    overrides_ops,
-)
+from ..torch_private import PLAIN, Function, as_plain_tensors, is_observed, needed_gradients, overrides_ops
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _library = torch.library.Library("gapless", "DEF")
-_warned: set[str] = set()
-
-
-class SlowPathWarning(UserWarning):
-    """An op gave the right answer by a slow route, such as one item at a time."""
-
-
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        warnings.warn(message, SlowPathWarning, stacklevel=3)
-        _warned.add(message)
-
-
-def needs_reference(name: str, tensor: torch.Tensor) -> bool:
-    """Whether operator `name` must run as plain torch. Warns once if no kernel exists for the device."""
-    if tensor.is_cpu:
-        return not torch.compiler.is_compiling() and is_transformed()
-    warn_once(f"gapless has no {name} kernel for {tensor.device.type} tensors, and uses plain torch instead.")
-    return True
 
 
 def require_alike(name: str, **tensors: torch.Tensor) -> None:
@@ -83,10 +55,13 @@ class Operator:
     `run` is public through `torch.ops`, so it is where arguments are checked. Arguments are positional.
     """
 
+    _ends_in_list = False
+
     def __init__(self, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
         self._name, self._run = _library.define(schema), run
         self._function: Any = None
-        _library.impl(self._name, run, "CPU")
+        for backend in ("CPU", "CUDA"):
+            _library.impl(self._name, run, backend)
         torch.library.register_fake(f"gapless::{self._name}", fake, lib=_library)
         self._registered = getattr(torch.ops.gapless, self._name).default
 
@@ -112,10 +87,11 @@ class Operator:
         self.differentiate(lambda ctx, inputs, output: None, backward)
 
     def __call__(self, *arguments: Any) -> Any:
-        tracked = None if torch.compiler.is_compiling() or is_observed() else _is_tracked(arguments)
+        flat = (*arguments[:-1], *arguments[-1]) if self._ends_in_list else arguments
+        tracked = None if torch.compiler.is_compiling() or is_observed() else _is_tracked(flat)
         if tracked is None:
             return self._registered(*arguments)
-        return self._function.apply(*arguments) if tracked and self._function else self._run(*arguments)
+        return self._function.apply(*flat) if tracked and self._function else self._run(*arguments)
 
 
 class ListOperator(Operator):
@@ -123,6 +99,8 @@ class ListOperator(Operator):
 
     `backward(ctx, grads, wanted)` returns those. A grad is None for a result that was not used.
     """
+
+    _ends_in_list = True
 
     def __init__(
         self,
@@ -153,13 +131,6 @@ class ListOperator(Operator):
         methods = {"forward": staticmethod(forward), "backward": staticmethod(eager_backward)}
         self._function = type(f"gapless_{self._name}", (torch.autograd.Function,), methods)
         torch.library.register_autograd(self._registered, traced_backward, setup_context=save, lib=_library)
-
-    def __call__(self, *arguments: Any) -> Any:
-        flat = (*arguments[:-1], *arguments[-1])
-        tracked = None if torch.compiler.is_compiling() or is_observed() else _is_tracked(flat)
-        if tracked is None:
-            return self._registered(*arguments)
-        return self._function.apply(*flat) if tracked else self._run(*arguments)
 
 
 PER_TOKEN: list[Callable[..., Any]] = []

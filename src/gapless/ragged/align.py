@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..kernels import segment
+from ..kernels.devices import has_kernels
 from ..kernels.offsets import Integers
 from ..kernels.operator import FLOATS
 from .dispatch import mixes_items
@@ -87,7 +88,7 @@ def conform(action: str, operand: torch.Tensor, form: Form) -> torch.Tensor:
     values = values.flatten(0, len(special))
     if source is None and not spanned:
         return values
-    if source is None and list(spanned) == [BATCH] and values.dtype in FLOATS and values.is_cpu:
+    if source is None and list(spanned) == [BATCH] and values.dtype in FLOATS and has_kernels(values):
         return segment.spread(values.reshape(len(values), values.shape[1:].numel()), layout.offsets, layout.total).view(
             layout.total, *values.shape[1:]
         )

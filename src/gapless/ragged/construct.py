@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from ..kernels import segment
+from ..kernels.devices import on_device
 from ..kernels.offsets import Integers, checked
 from ..torch_private import never_compiled, only_inlined
 from .form import BATCH, STATIC, Form
-from .layout import Layout, on_device
-from .tensor import RaggedTensor, mark, stored
+from .layout import Layout
+from .tensor import RaggedTensor, mark, moves_by_kernel, stored
 from .time_order import time_order
 from .traced import Traced, validated
 
@@ -64,10 +66,13 @@ def from_padded(padded: torch.Tensor, lengths: torch.Tensor | Sequence[int]) -> 
     if given.dtype == np.bool_:
         if given.shape != padded.shape[:2]:
             raise ValueError(f"the mask has shape {given.shape}, but the batch needs {tuple(padded.shape[:2])}.")
-        layout, (items, *positions) = Layout.of(given.sum(axis=1)), np.nonzero(given)
+        layout, cells = Layout.of(given.sum(axis=1)), np.nonzero(given) if (given[:, 1:] > given[:, :-1]).any() else ()
     else:
-        layout = Layout.of(*_checked_lengths(given, padded.shape).T)
-        items, positions = layout.cells
+        layout, cells = Layout.of(*_checked_lengths(given, padded.shape).T), ()
+    if not cells and moves_by_kernel(padded, layout):
+        values = segment.unpad(padded.unsqueeze(-1).flatten(2), layout.offsets, layout.total)
+        return mark(values.view(layout.total, *padded.shape[2:]), Form.standard(layout, padded.dim() - 2))
+    items, *positions = cells or (layout.cells[0], *layout.cells[1])
     if padded.is_contiguous():
         places = np.ravel_multi_index((items, *positions), padded.shape[: 1 + layout.axes]) if len(items) else items
         values = padded.flatten(0, layout.axes).index_select(0, on_device(places, padded.device))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.operator import warn_once
+from ..kernels.devices import warn_once
 from ..torch_private import as_plain_tensors, is_backward_formula, signatures
 from .construct import pack
 from .dispatch import Op, mixes_items, name_of

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ..kernels.offsets import Integers, host_tensor, running_sum, spans
+from ..kernels.devices import host_tensor, on_device, queue_of
+from ..kernels.offsets import Integers, running_sum, spans
 
 _known: weakref.WeakValueDictionary[tuple[int, bytes], Layout] = weakref.WeakValueDictionary()
 
@@ -83,12 +84,7 @@ class Layout:
 
     def index(self, key: Hashable, device: torch.device, build: Callable[[], Integers]) -> torch.Tensor:
         """An array that derives from this layout, built and sent to the device once."""
-        return self.cached((key, device), lambda: on_device(build(), device))
-
-
-def on_device(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return host_tensor(array).to(device)
+        return self.cached((key, queue_of(device)), lambda: on_device(build(), device))
 
 
 def require_same_batch(action: str, left: int, right: int) -> None:

@@ -1,15 +1,20 @@
 """Reads the masks that padded code passes to attention, and keeps only what the lengths don't already say."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
+from ..kernels.devices import Recent, on_device, on_gpu
 from ..kernels.offsets import Integers
+from ..torch_private import PLAIN, is_transformed
 from .align import expanded, require_form
 from .form import BATCH, STATIC, Form
-from .layout import Layout, on_device, require_same_lengths
+from .layout import Layout, require_same_lengths
 from .sizes import Length
 from .tensor import RaggedTensor
+
+_read = Recent(8)
 
 
 class Restriction(NamedTuple):
@@ -32,7 +37,7 @@ def read_masks(masks: list[torch.Tensor], queries: Integers, keys: Integers, dty
     """Masks broadcast to `(batch, heads, queries, keys)`. A padding mask vanishes, and a band becomes a window."""
     window, biases = Restriction().window, []
     for mask in needed_masks(masks, queries, keys):
-        if window == (None, None) and (band := _band(mask)):
+        if window == (None, None) and (band := _once(_band, mask)):
             window = band
         else:
             biases.append(additive(mask, dtype))
@@ -56,10 +61,17 @@ def needed_masks(masks: list[torch.Tensor], queries: Integers, keys: Integers) -
             raise ValueError(f"an attention mask has at most 4 dims, not shape {tuple(mask.shape)}.")
         mask = mask[(None,) * (4 - mask.dim())]
         _require_fit(mask, queries, keys)
-        if not _is_padding(mask, keys):
+        if not _once(_is_padding, mask, keys):
             rows, columns = (lengths.max(initial=1) for lengths in (queries, keys))
             needed.append(mask if isinstance(mask, RaggedTensor) else mask[:, :, :rows, :columns])
     return needed
+
+
+def _once(read: Callable[..., Any], mask: torch.Tensor, *lengths: Integers) -> Any:
+    """Reading a GPU's mask waits for all of its queued work, so a network's layers share what the first one found."""
+    if not on_gpu(mask) or type(mask) not in PLAIN or mask.requires_grad or is_transformed():
+        return read(mask, *lengths)
+    return _read.get([mask], (read, *(each.tobytes() for each in lengths)), lambda: read(mask, *lengths))
 
 
 def _require_fit(mask: torch.Tensor, queries: Integers, keys: Integers) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from ..kernels.devices import on_device
 from ..kernels.offsets import Integers
 from .align import expanded
 from .form import BATCH, STATIC, Form
-from .layout import Layout, on_device
+from .layout import Layout
 from .tensor import RaggedTensor, in_order, mark, stored
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from ..kernels import segment
-from ..kernels.offsets import Integers, host_tensor, running_sum, spans
+from ..kernels.devices import host_tensor, on_device
+from ..kernels.offsets import Integers, running_sum, spans
 from ..kernels.operator import FLOATS
 from .dispatch import Op, name_of
 from .form import STATIC, inverse
-from .layout import on_device
 from .rearrange import without_axes
 from .tensor import RaggedTensor, in_order, mark, stored
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..kernels.devices import on_device
 from ..kernels.offsets import Integers
 from ..torch_private import never_compiled
 from .call_site import HiddenFromFactories
 from .dispatch import Op, name_of
-from .layout import on_device
 from .trees import leaves, mapped
 
 _ARITHMETIC_ROOTS = (

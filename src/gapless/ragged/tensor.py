@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
+from ..kernels import segment
+from ..kernels.devices import host_tensor, needs_reference, on_device, on_gpu
+from ..kernels.operator import FLOATS
 from ..torch_private import Uncompilable, as_plain_tensors, never_compiled
 from .dispatch import ELEMENTWISE, RULES, Op
 from .form import BATCH, STATIC, Form, inverse
@@ -75,6 +78,10 @@ class RaggedTensor(torch.Tensor):
         def movedim(self, source: Any, destination: Any) -> Self: ...
         def transpose(self, dim0: Any, dim1: Any) -> Self: ...
 
+    # torch's own operator would turn the TypeError that names two dtypes or devices into "unsupported operand".
+    def __matmul__(self, other: Any) -> Any:
+        return torch.matmul(self, other) if isinstance(other, torch.Tensor) else NotImplemented
+
     @never_compiled
     def values(self) -> torch.Tensor:
         """The packed values, `(total, *static dims)`, as a plain tensor that shares memory and gradients."""
@@ -83,13 +90,12 @@ class RaggedTensor(torch.Tensor):
     @never_compiled
     def offsets(self) -> torch.Tensor:
         """`(batch + 1,)`: item `i` is `values()[offsets[i]:offsets[i + 1]]`."""
-        return torch.tensor(self._form.layout.starts, device=self.device)
+        return on_device(self._form.layout.starts.copy(), self.device)
 
     @never_compiled
     def lengths(self) -> torch.Tensor:
         """`(batch,)`, or `(batch, ragged dims)` if there are several."""
-        form = self._form
-        return torch.tensor(form.layout.sizes[:, form.axes], device=self.device).squeeze(1)
+        return on_device(host_lengths(self).numpy(), self.device)
 
     @property
     @never_compiled
@@ -126,7 +132,7 @@ class RaggedTensor(torch.Tensor):
     @never_compiled
     def to_packed_sequence(self) -> PackedSequence:
         """A `(batch, length, ...)` or `(length, batch, ...)` batch as a `PackedSequence`. No item may be empty."""
-        return pack_padded_sequence(self, self.lengths().cpu(), self._form.batch_dim == 0, enforce_sorted=False)
+        return pack_padded_sequence(self, host_lengths(self), self._form.batch_dim == 0, enforce_sorted=False)
 
     @never_compiled
     def __iter__(self) -> Iterator[torch.Tensor]:
@@ -209,16 +215,29 @@ def items_of(x: RaggedTensor) -> tuple[torch.Tensor, ...]:
     return parts if order == sorted(order) else tuple(part.permute(order) for part in parts)
 
 
+def host_lengths(x: RaggedTensor) -> torch.Tensor:
+    return host_tensor(x._form.layout.sizes[:, x._form.axes]).squeeze(1)
+
+
+def moves_by_kernel(x: torch.Tensor, layout: Layout) -> bool:
+    """Whether padding and its reverse have a kernel. It needs only the offsets, not an index for each row."""
+    return on_gpu(x) and layout.axes == 1 and x.dtype in FLOATS and not needs_reference(x)
+
+
 def _pad(values: torch.Tensor, form: Form, fill: float) -> torch.Tensor:
     layout = form.layout
-    grid = (layout.batch, *layout.longest)
+    grid, order = (layout.batch, *layout.longest), inverse(form.dense_order())
+    if moves_by_kernel(values, layout):
+        rows = values.reshape(layout.total, values.shape[1:].numel())
+        return (
+            segment.pad(rows, layout.offsets, grid[1], fill).view(grid + values.shape[1:]).permute(order).contiguous()
+        )
     places = layout.index(
         "padded",
         values.device,
         lambda: np.ravel_multi_index((layout.cells[0], *layout.cells[1]), grid) if layout.total else layout.cells[0],
     )
     dense = values.new_full((math.prod(grid), *values.shape[1:]), fill).index_copy_(0, places, values)
-    order = inverse(form.dense_order())
     return dense.unflatten(0, grid).permute(order).contiguous()
 
 

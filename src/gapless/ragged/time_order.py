@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..kernels.offsets import Integers, host_tensor, running_sum
+from ..kernels.devices import host_tensor
+from ..kernels.offsets import Integers, running_sum
 from .layout import Layout
 
 

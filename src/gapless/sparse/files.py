@@ -134,7 +134,10 @@ def _state(model: nn.Module, weights: dict[str, Weight]) -> tuple[dict[str, torc
 def _encode(pattern: Pattern, values: torch.Tensor) -> dict[str, torch.Tensor]:
     """Indices or a bit for each weight, whichever is smaller."""
     if pattern.indices.nbytes + pattern.offsets.nbytes < pattern.rows * pattern.columns // 8:
-        return {"values": values, "offsets": torch.tensor(pattern.offsets), "indices": torch.tensor(pattern.indices)}
+        return {
+            "values": values,
+            **{name: torch.from_numpy(getattr(pattern, name).copy()) for name in ("offsets", "indices")},
+        }
     return {"values": values, "mask": torch.from_numpy(np.packbits(spmm.mask_of(pattern, values.device).numpy()))}
 
 

@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...kernels.devices import on_device
 from ...kernels.operator import PER_TOKEN, PER_TOKEN_OF_ALL
 from ...ragged import RaggedTensor
 from ...ragged.dispatch import Op
@@ -188,4 +190,4 @@ def compare(op: Op, group: Group, x: Any, target: Any, **options: Any) -> torch.
     if reduction == "none" or not x.dim():
         return losses
     counts = [math.prod(call.shapes[0][: {"sum": 0, "batchmean": 1}.get(reduction)]) for call in group.calls]
-    return losses.sum(list(range(1, losses.dim()))) / torch.tensor(counts, dtype=losses.dtype, device=losses.device)
+    return losses.sum(list(range(1, losses.dim()))) / on_device(np.array(counts), losses.device).to(losses.dtype)

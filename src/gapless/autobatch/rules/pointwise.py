@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...kernels.devices import on_device
 from ...ragged.dispatch import ELEMENTWISE, Op, named
 from .table import Each, Group, lifted_number, require, rule
 
@@ -17,7 +18,7 @@ def pointwise(op: Op, group: Group, *args: Any, **kwargs: Any) -> Any:
     rank = len(group.first.metas[0].shape)
     if lifted_number(group.first) is not None and len(set(numbers := list(map(lifted_number, group.calls)))) > 1:
         x = args[0].tensor
-        args = args[0], Each(torch.tensor(numbers, dtype=x.dtype, device=x.device))
+        args = args[0], Each(on_device(torch.tensor(numbers, dtype=x.dtype, device="cpu").numpy(), x.device))
     return op(
         *[x.with_rank(rank) if type(x) is Each else x for x in args],
         **{name: x.with_rank(rank) if type(x) is Each else x for name, x in kwargs.items()},

@@ -1,18 +1,22 @@
 """Attention over packed items of different lengths."""
 
+import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...jit import compute_dtype
+from ...torch_private import is_observed
+from ..devices import backend, needs_reference, on_device, on_gpu, queue_of
+from ..devices import host_tensor as host_tensor
 from ..dropout import new_seed
-from ..offsets import Offsets, checked, host_tensor, spans
-from ..operator import FLOATS, Operator, needs_reference, require_alike
-from . import cpu, reference
-
-_UNLIMITED = 2**40  # a window wider than any item, whose sums stay far from overflow
+from ..offsets import Offsets, checked, spans
+from ..operator import FLOATS, Operator, require_alike
+from . import reference
+from .plan import UNLIMITED, Call
 
 
 def attention(
@@ -46,15 +50,20 @@ def attention(
     Returns:
         `(total queries, heads, value dim)`. A query that sees no key gives zeros.
     """
-    before, after = (_UNLIMITED if limit is None else min(limit, _UNLIMITED) for limit in window)
+    before, after = (UNLIMITED if limit is None else min(limit, UNLIMITED) for limit in window)
     if scale is None:
         scale = 1 / math.sqrt(max(query.size(-1), 1))
     seed = new_seed() if dropout else None
     settings = (float(scale), before, min(after, 0) if causal else after, float(dropout))
     arguments = (query, key, value, query_offsets, key_offsets, bias, seed, *settings)
-    if needs_reference("attention", query):
+    if needs_reference(query):
         _check_shapes(query, key, value)
         return reference.attention(*arguments)
+    if on_gpu(query) and query.element_size() == 2 and not (torch.compiler.is_compiling() or is_observed()):
+        from .gpu import flash
+
+        if flash.applies(call := _checked_call(*arguments)):
+            return flash.attend(call)
     return _forward(*arguments)[0]
 
 
@@ -68,9 +77,13 @@ def _check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
         )
 
 
-def _check_bias(bias: torch.Tensor, heads: int, queries: Offsets, keys: Offsets) -> None:
-    if bias.dtype not in FLOATS or not bias.is_cpu:
-        raise TypeError(f"attention needs a floating bias on the CPU, not {bias.dtype} on {bias.device}.")
+def _check_bias(bias: torch.Tensor, query: torch.Tensor, queries: Offsets, keys: Offsets) -> None:
+    if bias.dtype not in FLOATS or bias.device != query.device:
+        raise TypeError(
+            f"attention on {query.device} needs a floating mask or bias there, not {bias.dtype} on {bias.device}. "
+            "Convert with .to()."
+        )
+    heads = query.size(1)
     pairs, shape = int(queries.lengths @ keys.lengths), tuple(bias.shape)
     if len(shape) == 4 and shape[0] in (1, queries.count) and shape[1] in (1, heads):
         for name, size, offsets in (("queries", shape[2], queries), ("keys", shape[3], keys)):
@@ -86,17 +99,19 @@ def _check_bias(bias: torch.Tensor, heads: int, queries: Offsets, keys: Offsets)
         )
 
 
-def _checked_call(*arguments: Any) -> cpu.Call:
+def _checked_call(*arguments: Any) -> Call:
     query, key, value, query_offsets, key_offsets, bias, seed, scale, before, after, p = arguments
     _check_shapes(query, key, value)
     queries, keys = checked(query_offsets, len(query)), checked(key_offsets, len(key))
     if queries.count != keys.count:
         raise ValueError(f"attention got {queries.count} items of queries but {keys.count} of keys.")
-    if not (0 <= before <= _UNLIMITED and 0 <= after <= _UNLIMITED):
+    if not (0 <= before <= UNLIMITED and 0 <= after <= UNLIMITED):
         raise ValueError(f"an attention window must not be negative, but is ({before}, {after}).")
     if bias is not None:
-        _check_bias(bias, query.size(1), queries, keys)
-    return cpu.Call(query, key, value, queries, keys, bias, seed, scale, before, after, p)
+        _check_bias(bias, query, queries, keys)
+    if not 0 <= p <= 1:
+        raise ValueError(f"a dropout probability must be between 0 and 1, not {p}.")
+    return Call(query, key, value, queries, keys, bias, seed, scale, before, after, p)
 
 
 def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
@@ -110,34 +125,41 @@ def _run_backward(
 ) -> tuple[torch.Tensor, ...]:
     call = _checked_call(*arguments)
     total, heads, _ = call.query.shape
-    if not grad.shape == out.shape == (total, heads, call.value.size(2)) or stats.shape != (heads, 2, total):
+    require_alike("attention_backward", query=call.query, grad=grad, out=out)
+    fits = (stats.shape, stats.dtype, stats.device) == ((heads, 2, total), compute_dtype(out.dtype), out.device)
+    if not (fits and grad.shape == out.shape == (total, heads, call.value.size(2))):
         raise ValueError("attention_backward needs the results of attention on the same arguments.")
-    *grads, pair_grad = cpu.run_backward(call, grad, out, stats.contiguous(), bias_grad)
-    return *grads, _fold_bias_grad(
-        pair_grad, call.bias, call
-    ) if bias_grad and call.bias is not None else grad.new_empty(0)
+    *grads, pair_grad = backend(__name__, grad).run_backward(call, grad, out, stats.contiguous(), bias_grad)
+    if bias_grad and call.bias is not None:
+        return *grads, _fold_bias_grad(pair_grad, call.bias, call)
+    return *grads, grad.new_empty(0)
 
 
-def _fold_bias_grad(pair_grad: torch.Tensor, bias: torch.Tensor, call: cpu.Call) -> torch.Tensor:
+def _fold_bias_grad(pair_grad: torch.Tensor, bias: torch.Tensor, call: Call) -> torch.Tensor:
     """Sums the gradient of each pair into the entry of the bias that it read."""
     pair_grad = pair_grad.sum_to_size(len(pair_grad), bias.size(1))
     if bias.dim() == 2:
         return pair_grad.to(bias.dtype)
     batch, heads, rows, columns = bias.shape
-    item, pair = spans(call.queries.lengths * call.keys.lengths)
-    row, column = np.divmod(pair, call.keys.lengths[item])
-    entry = (item * (batch > 1) * rows + row * (rows > 1)) * columns + column * (columns > 1)
-    folded = pair_grad.new_zeros(batch * rows * columns, heads).index_add_(0, host_tensor(entry), pair_grad)
+    entries = _entries(call.queries, call.keys, batch, rows, columns, bias.device, queue_of(bias.device))
+    folded = pair_grad.new_zeros(batch * rows * columns, heads).index_add_(0, entries, pair_grad)
     return folded.view(batch, rows, columns, heads).permute(0, 3, 1, 2).to(bias.dtype).contiguous()
+
+
+@functools.lru_cache(maxsize=3)  # an encoder's, a decoder's, and those between the two
+def _entries(
+    queries: Offsets, keys: Offsets, batch: int, rows: int, columns: int, device: torch.device, _: Hashable
+) -> torch.Tensor:
+    item, pair = spans(queries.lengths * keys.lengths)
+    row, column = np.divmod(pair, keys.lengths[item])
+    return on_device((item * (batch > 1) * rows + row * (rows > 1)) * columns + column * (columns > 1), device)
 
 
 def _fake_backward(
     grad: torch.Tensor, out: Any, stats: Any, bias_grad: bool, *arguments: Any
 ) -> tuple[torch.Tensor, ...]:
-    bias = arguments[5]
-    return *(x.new_empty(x.shape) for x in arguments[:3]), bias.new_empty(bias.shape) if bias_grad else grad.new_empty(
-        0
-    )
+    of_bias = arguments[5].new_empty(arguments[5].shape) if bias_grad else grad.new_empty(0)
+    return *(x.new_empty(x.shape) for x in arguments[:3]), of_bias
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -158,7 +180,9 @@ _ARGUMENTS = (
     "Tensor? seed, float scale, int before, int after, float p"
 )
 _forward = Operator(
-    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", lambda *a: cpu.run_forward(_checked_call(*a)), _fake_forward
+    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)",
+    lambda *arguments: backend(__name__, arguments[0]).run_forward(_checked_call(*arguments)),
+    _fake_forward,
 )
 _backward = Operator(
     f"attention_backward(Tensor grad, Tensor out, Tensor stats, bool bias_grad, {_ARGUMENTS})"

@@ -1,12 +1,13 @@
-"""How attention over one batch is cut into tasks. A plan is plain data, worked out once for each batch."""
+"""A call of attention, and how it is cut into tasks. A plan is plain data, worked out once for each batch."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..offsets import Integers, Offsets, host_tensor, running_sum, spans
+from ..devices import host_tensor
+from ..offsets import Integers, Offsets, running_sum, spans
 
 # The columns of a task table. A task covers heads [head, head_stop) and positions [first, last) of one item:
 # query heads and queries in forward, key heads and keys in backward.
@@ -16,6 +17,61 @@ FIELDS = (
 )  # fmt: skip
 _TASKS_PER_THREAD = 8  # the last task then idles the other threads for at most an eighth of the time
 _ROW_COST = 16  # copying a row in and out costs about as much as this many scores
+UNLIMITED = 2**40  # a window wider than any item, whose sums stay far from overflow
+PAIR_STRIDES = ("item", "head", "query", "key", "pair")
+
+
+class Variant(NamedTuple):
+    """What a model fixes, and so what the code is specialised on."""
+
+    dtype: torch.dtype
+    dim: int
+    value_dim: int
+    bias: torch.dtype | None
+    dropout: bool
+
+    def __str__(self) -> str:
+        dims = str(self.dim) if self.dim == self.value_dim else f"{self.dim} and {self.value_dim}"
+        return f"{self.dtype}, heads of {dims}" + ", bias" * (self.bias is not None) + ", dropout" * self.dropout
+
+
+class Call(NamedTuple):
+    """The checked arguments of one attention."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    queries: Offsets
+    keys: Offsets
+    bias: torch.Tensor | None
+    seed: torch.Tensor | None
+    scale: float
+    before: int
+    after: int
+    p: float
+
+    @property
+    def variant(self) -> Variant:
+        bias = None if self.bias is None else self.bias.dtype
+        return Variant(self.query.dtype, self.query.size(2), self.value.size(2), bias, self.seed is not None)
+
+    @property
+    def pairs(self) -> int:
+        return int(self.queries.lengths @ self.keys.lengths)
+
+    @property
+    def plain(self) -> tuple[Any, ...]:
+        """As the operator and the reference take them."""
+        return *self[:3], self.queries.tensor, self.keys.tensor, *self[5:]
+
+
+def pair_strides(name: str, tensor: torch.Tensor | None) -> dict[str, Any]:
+    """A kernel's arguments for an entry of each query and key: dense with four dims, or packed as `(pairs, heads)`."""
+    strides = [0] * len(PAIR_STRIDES)
+    if tensor is not None:
+        strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        strides = [*strides, 0] if tensor.dim() == 4 else [0, strides[1], 0, strides[0], strides[0]]
+    return {name: tensor} | {f"{name}_{s}": stride for s, stride in zip(PAIR_STRIDES, strides, strict=True)}
 
 
 class Problem(NamedTuple):
@@ -70,6 +126,19 @@ def backward_plan(problem: Problem, tile: int) -> Plan:
     small = _share(problem, cost, _TASKS_PER_THREAD)
     spare_rows = queries.starts[item[owner]] + position
     return _plan(problem, item, first, last, (cost // parts)[item], small, grad_start, spare_rows)
+
+
+def tile_table(queries: Offsets, keys: Offsets, of_keys: bool, rows: int) -> Integers:
+    """For GPUs, whose tasks all take `rows` queries or keys. Those that stream the most past them come first.
+
+    A task is its item, where that one's queries, keys and pairs start, its numbers of queries and keys, and the first
+    position.
+    """
+    own, other = (keys, queries) if of_keys else (queries, keys)
+    item, part = spans(_divide_up(own.lengths, rows))
+    of_item = queries.starts, keys.starts, running_sum(queries.lengths * keys.lengths), queries.lengths, keys.lengths
+    table = np.stack((item, *(column[item] for column in of_item), part * rows), axis=1)
+    return table[np.argsort(-other.lengths[item], kind="stable")]
 
 
 def _cost_of_a_head(problem: Problem) -> Integers:

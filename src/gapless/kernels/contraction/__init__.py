@@ -6,27 +6,29 @@ from typing import Any
 
 import torch
 
-from ..operator import ListOperator, needs_reference, per_token_of_all, require_alike
-from . import cpu, reference
-from .plan import RECEIVER, SAMPLE, SENDER, SHARED, Block, Contraction, Factor, Operand, Path, Terms, parse
+from ..devices import backend, needs_reference
+from ..operator import ListOperator, per_token_of_all, require_alike
+from . import reference
+from .plan import RECEIVER, SAMPLE, SENDER, SHARED, Block, Contraction, Factor, Operand, OutOfRange, Path, Terms, parse
 
 __all__ = [
     "RECEIVER", "SAMPLE", "SENDER", "SHARED", "Block", "Contraction", "Factor", "Operand", "Path", "Terms", "contract",
     "contract_tokens",
 ]  # fmt: skip
 
-Edges = torch.Tensor | None
+Ends = torch.Tensor | None
 
 
-def contract(text: str, operands: Sequence[torch.Tensor], senders: Edges = None, receivers: Edges = None) -> Any:
+def contract(text: str, operands: Sequence[torch.Tensor], senders: Ends = None, receivers: Ends = None) -> Any:
     """The results of the contraction with this text. A shared operand is a vector, and the others are matrices."""
-    if operands[0].is_meta or not needs_reference("tensor product", operands[0]):
+    if operands[0].is_meta or not needs_reference(operands[0]):
         return _operator(text, senders, receivers, list(operands))
     contraction = parse(text)
     counts = _checked(contraction, senders, receivers, operands)
-    if senders is not None and receivers is not None and (error := _range_error(senders, receivers, counts[SENDER])):
+    edges = None if senders is None or receivers is None else (senders, receivers)
+    if edges and (error := _range_error(*edges, counts[SENDER])):
         raise error
-    return reference.contract(contraction, operands, senders, receivers, counts)
+    return reference.contract(contraction, operands, edges, counts)
 
 
 @per_token_of_all
@@ -51,7 +53,7 @@ def contract_tokens(*operands: torch.Tensor, text: str) -> torch.Tensor:
 
 
 def _counts(
-    contraction: Contraction, senders: Edges, receivers: Edges, operands: Sequence[torch.Tensor]
+    contraction: Contraction, senders: Ends, receivers: Ends, operands: Sequence[torch.Tensor]
 ) -> dict[str, int]:
     """The rows of each kind."""
     counts = {kind: x.size(0) for x, (kind, _) in zip(operands, contraction.operands, strict=True) if x.dim() == 2}
@@ -66,7 +68,7 @@ def _shape(operand: Operand, counts: dict[str, int]) -> tuple[int, ...]:
 
 
 def _checked(
-    contraction: Contraction, senders: Edges, receivers: Edges, operands: Sequence[torch.Tensor]
+    contraction: Contraction, senders: Ends, receivers: Ends, operands: Sequence[torch.Tensor]
 ) -> dict[str, int]:
     if len(operands) != len(contraction.operands) or not operands:
         raise ValueError(f"this contraction takes {len(contraction.operands)} operands, not {len(operands)}.")
@@ -96,20 +98,21 @@ def _range_error(senders: torch.Tensor, receivers: torch.Tensor, nodes: int) -> 
     return None
 
 
-def _run(text: str, senders: Edges, receivers: Edges, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+def _run(text: str, senders: Ends, receivers: Ends, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     contraction, dtype = parse(text), operands[0].dtype if operands else None
     counts = _checked(contraction, senders, receivers, operands)
     edges = None if senders is None or receivers is None else (senders, receivers)
+    run = backend(__name__, operands[0]).contract
     try:
         if dtype in (torch.float32, torch.float64):
-            return cpu.contract(contraction, operands, edges, counts)
-        return [x.to(dtype) for x in cpu.contract(contraction, [x.float() for x in operands], edges, counts)]
-    except cpu.OutOfRange:
+            return run(contraction, operands, edges, counts)
+        return [x.to(dtype) for x in run(contraction, [x.float() for x in operands], edges, counts)]
+    except OutOfRange:
         assert edges is not None
         raise _range_error(*edges, counts[SENDER]) or IndexError("the edges changed while they were read.") from None
 
 
-def _fake(text: str, senders: Edges, receivers: Edges, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+def _fake(text: str, senders: Ends, receivers: Ends, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     counts = _counts(parse(text), senders, receivers, operands)
     return [operands[0].new_empty(_shape(result, counts)) for result in parse(text).results]
 

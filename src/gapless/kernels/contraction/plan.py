@@ -12,15 +12,22 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 # What an operand has a row for. On a graph, a sample is an edge, and picks the rows of its two nodes.
 SAMPLE, SENDER, RECEIVER, SHARED = KINDS = ("sample", "sender", "receiver", "shared")
 _FORMAT = 1  # of the text, which exported programs hold
 MOST_COMPONENTS = 2**16
 _NEGLIGIBLE = 1e-14  # beside a path's largest coefficient: rounding left where there should be zero
+Edges = tuple[torch.Tensor, torch.Tensor]  # senders and receivers
+Tree = Any  # a coefficient, or a dict from the next factor's components to trees
+
+
+class OutOfRange(IndexError):
+    """An edge names a node that doesn't exist."""
 
 
 class Operand(NamedTuple):
@@ -60,6 +67,17 @@ class Terms:
 
     def without(self, factor: int) -> Terms:
         return Terms(self.coefficients, self.picks[:factor] + self.picks[factor + 1 :])
+
+    def nested(self, order: Sequence[int]) -> Tree:
+        """Groups the terms by the components of each of these factors in turn, as in Horner's rule."""
+        tree: dict[int, Any] = {}
+        terms = zip(self.coefficients, *(self.picks[n] for n in order), strict=True)
+        for coefficient, *picks in sorted(terms, key=lambda term: term[1:]):
+            branch = tree
+            for pick in picks[:-1]:
+                branch = branch.setdefault(pick, {})
+            branch[picks[-1]] = branch.get(picks[-1], 0.0) + coefficient
+        return tree
 
 
 class Path(NamedTuple):

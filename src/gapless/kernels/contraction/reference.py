@@ -4,19 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from .plan import RECEIVER, SAMPLE, SENDER, SHARED, Block, Contraction, Path
+from .plan import RECEIVER, SAMPLE, SENDER, SHARED, Block, Contraction, Edges, Path
 
 _COMPONENTS = "abcdefghijklmnop"
 
 
 def contract(
-    contraction: Contraction,
-    operands: Sequence[torch.Tensor],
-    senders: torch.Tensor | None,
-    receivers: torch.Tensor | None,
-    counts: dict[str, int],
+    contraction: Contraction, operands: Sequence[torch.Tensor], edges: Edges | None, counts: dict[str, int]
 ) -> list[torch.Tensor]:
-    like, nodes = operands[0], {SENDER: senders, RECEIVER: receivers}
+    like, nodes = operands[0], dict(zip((SENDER, RECEIVER), edges or (), strict=False))
     rows = [x[nodes[kind]] if kind in nodes else x for x, (kind, _) in zip(operands, contraction.operands, strict=True)]
     parts: list[list[tuple[torch.Tensor, torch.Tensor]]] = [[] for _ in contraction.results]
     for path in contraction.paths:

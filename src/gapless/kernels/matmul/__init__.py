@@ -2,13 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..memory import new_result
-from ..offsets import Integers, checked, running_sum
-from ..operator import Operator, needs_reference, require_alike
-from . import cpu, reference
+from ..devices import backend, needs_reference
+from ..devices import on_gpu as on_gpu
+from ..memory import new_result as new_result
+from ..offsets import Integers as Integers
+from ..offsets import checked as checked
+from ..offsets import running_sum as running_sum
+from ..operator import Operator, require_alike
+from . import reference
+from .plan import Product
 from .reference import Side
 
 
@@ -22,52 +26,13 @@ def matmul(
     with each matrix in row-major order, or column-major if flipped. `total` is the result's first size.
     """
     arguments = (a, b, rows, depth, columns, flip_a, flip_b, False)
-    return reference.matmul(*arguments) if needs_reference("matmul", a) else _matmul(*arguments, total)
+    return reference.matmul(*arguments) if needs_reference(a) else _matmul(*arguments, total)
 
 
-def _result_shape(a: torch.Tensor, b: torch.Tensor, rows: Side, columns: Side, total: int) -> tuple[int, ...]:
-    return (total, a.size(1), *(a.shape[2:3] if rows is None else ()), *(b.shape[-1:] if columns is None else ()))
-
-
-def _locate(x: torch.Tensor, name: str, shape: tuple[Any, Any], batch: int, heads: int, flipped: bool) -> cpu.Operand:
-    """Checks an operand against its sizes, each an int or an array of lengths, and finds its matrices."""
-    ragged = [size for size in shape if not isinstance(size, int)]
-    counts = np.prod([np.ones(batch, np.int64), *ragged], axis=0)
-    expected = (int(counts.sum()), heads, *(size for size in shape if isinstance(size, int)))
-    if x.shape != expected:
-        raise ValueError(f"a ragged matrix product needs {name} as {expected}, not {tuple(x.shape)}.")
-    step, static = x.stride(0), iter(x.stride()[2:])
-    strides: list[Any] = [next(static) if isinstance(size, int) else step for size in shape]
-    if len(ragged) == 2:
-        strides = [step, step * shape[0]] if flipped else [step * shape[1], step]
-    return cpu.Operand(x, running_sum(counts)[:-1] * step, *strides)
-
-
-def _run(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    rows: Side,
-    depth: Side,
-    columns: Side,
-    flip_a: bool,
-    flip_b: bool,
-    flip: bool,
-    total: int,
-) -> torch.Tensor:
-    require_alike("a ragged matrix product", a=a, b=b)
-    lengths = [None if side is None else checked(side).lengths for side in (rows, depth, columns)]
-    batches = {len(side) for side in lengths if side is not None}
-    if len(batches) != 1:
-        raise ValueError(f"a ragged matrix product needs offsets of one batch, but they count {sorted(batches)} items.")
-    batch, heads = batches.pop(), a.size(1)
-    static = (a.shape[2:3], a.shape[-1:], b.shape[-1:])
-    m, k, n = (sum(size) if side is None else side for side, size in zip(lengths, static, strict=True))
-    out = new_result(_result_shape(a, b, rows, columns, total), a.dtype)
-    operands = ((a, "a", (m, k), flip_a), (b, "b", (k, n), flip_b), (out, "the result", (m, n), flip))
-    left, right, result = (_locate(x, name, shape, batch, heads, flipped) for x, name, shape, flipped in operands)
-    sizes: list[Integers] = [np.broadcast_to(size, batch) for size in (m, k, n)]
-    cpu.run(left, right, result, *sizes)
-    return out
+def _run(*arguments: Any) -> torch.Tensor:
+    product = Product(*arguments)
+    require_alike("a ragged matrix product", a=product.a, b=product.b)
+    return backend(__name__, product.a).run(product)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -91,6 +56,6 @@ _matmul = Operator(
     "ragged_matmul(Tensor a, Tensor b, Tensor? rows, Tensor? depth, Tensor? columns, bool flip_a, bool flip_b, "
     "bool flip, SymInt total) -> Tensor",
     _run,
-    lambda a, b, rows, depth, columns, *rest: a.new_empty(_result_shape(a, b, rows, columns, rest[-1])),
+    lambda *arguments: arguments[0].new_empty(Product(*arguments).shape),
 )
 _matmul.differentiate(_save, _differentiate)

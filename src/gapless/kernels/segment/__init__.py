@@ -1,4 +1,4 @@
-"""Reductions, softmax and running sums over consecutive rows.
+"""Reductions, softmax, running sums and padding over consecutive rows.
 
 `values` is `(total, channels)`, and `offsets` is `(segments + 1,)` on the host.
 """
@@ -7,27 +7,42 @@ from typing import Any
 
 import torch
 
+from ..devices import backend, needs_reference, on_gpu
 from ..offsets import Offsets, checked
-from ..operator import Operator, needs_reference, require_alike
-from . import cpu, reference
+from ..operator import Operator, require_alike
+from . import reference
 
 
 def reduce(values: torch.Tensor, offsets: torch.Tensor, how: str) -> torch.Tensor:
     """Each segment's "sum", "mean", "max" or "min". An empty one gives 0, NaN, -inf and inf."""
-    return (reference.reduce if needs_reference("segment", values) else _reduce)(values, offsets, how)
+    return (reference.reduce if needs_reference(values) else _reduce)(values, offsets, how)
 
 
 def spread(rows: torch.Tensor, offsets: torch.Tensor, total: int, mean: bool = False) -> torch.Tensor:
     """Repeats row `i` of `(segments, channels)` over segment `i`; with `mean`, divided by its length."""
-    return (reference.spread if needs_reference("segment", rows) else _spread)(rows, offsets, total, mean)
+    return (reference.spread if needs_reference(rows) else _spread)(rows, offsets, total, mean)
 
 
 def softmax(values: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    return (reference.softmax if needs_reference("segment", values) else _softmax)(values, offsets)
+    return (reference.softmax if needs_reference(values) else _softmax)(values, offsets)
 
 
 def cumsum(values: torch.Tensor, offsets: torch.Tensor, reverse: bool = False) -> torch.Tensor:
-    return (reference.cumsum if needs_reference("segment", values) else _cumsum)(values, offsets, reverse)
+    return (reference.cumsum if needs_reference(values) else _cumsum)(values, offsets, reverse)
+
+
+def pad(values: torch.Tensor, offsets: torch.Tensor, length: int, fill: float) -> torch.Tensor:
+    """`(segments, length, channels)`. Only GPUs have a kernel for it: on a CPU, torch's own copy is as fast."""
+    return _move(values, offsets, length, values.size(0), float(fill))
+
+
+def unpad(padded: torch.Tensor, offsets: torch.Tensor, total: int) -> torch.Tensor:
+    return _move(padded, offsets, padded.size(1), total, 0.0)
+
+
+def _sweep(op: str, offsets: Offsets, *inputs: torch.Tensor) -> torch.Tensor:
+    """The inputs are `x`, then perhaps `grad` and `result`."""
+    return backend(__name__, inputs[0]).sweep((*inputs, None, None)[:3], op, offsets)
 
 
 def _check(offsets: torch.Tensor, total: int, each_row: dict[str, Any], each_segment: dict[str, Any]) -> Offsets:
@@ -44,33 +59,53 @@ def _check(offsets: torch.Tensor, total: int, each_row: dict[str, Any], each_seg
 def _run_reduce(values: torch.Tensor, offsets: torch.Tensor, how: str) -> torch.Tensor:
     if how not in reference.EMPTY:
         raise ValueError(f"there is no segment reduction {how!r}. Use one of {', '.join(reference.EMPTY)}.")
-    found = _check(offsets, len(values), {"values": values}, {})
-    return cpu.run(cpu.segment_reduce, found, found.count, how, x=values)
+    return _sweep(how, _check(offsets, len(values), {"values": values}, {}), values)
 
 
 def _run_spread(rows: torch.Tensor, offsets: torch.Tensor, total: int, mean: bool) -> torch.Tensor:
-    return cpu.run(cpu.segment_spread, _check(offsets, total, {}, {"rows": rows}), total, mean, rows=rows)
+    return _sweep("spread mean" if mean else "spread", _check(offsets, total, {}, {"rows": rows}), rows)
 
 
 def _run_extreme_backward(
     values: torch.Tensor, offsets: torch.Tensor, grad: torch.Tensor, result: torch.Tensor
 ) -> torch.Tensor:
     found = _check(offsets, len(values), {"values": values}, {"grad": grad, "result": result})
-    return cpu.run(cpu.segment_extreme_backward, found, found.total, x=values, grad=grad, result=result)
+    return _sweep("extreme backward", found, values, grad, result)
 
 
 def _run_softmax(values: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    return cpu.run(cpu.segment_softmax, _check(offsets, len(values), {"values": values}, {}), len(values), x=values)
+    return _sweep("softmax", _check(offsets, len(values), {"values": values}, {}), values)
 
 
 def _run_softmax_backward(grad: torch.Tensor, offsets: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     found = _check(offsets, len(grad), {"grad": grad, "result": result}, {})
-    return cpu.run(cpu.segment_softmax_backward, found, found.total, grad=grad, result=result)
+    return _sweep("softmax backward", found, result, grad, result)  # it reads no `x`
 
 
 def _run_cumsum(values: torch.Tensor, offsets: torch.Tensor, reverse: bool) -> torch.Tensor:
-    found = _check(offsets, len(values), {"values": values}, {})
-    return cpu.run(cpu.segment_cumsum, found, found.total, reverse, x=values)
+    return _sweep("reverse " * reverse + "cumsum", _check(offsets, len(values), {"values": values}, {}), values)
+
+
+def _run_move(source: torch.Tensor, offsets: torch.Tensor, length: int, total: int, fill: float) -> torch.Tensor:
+    found = checked(offsets, total)
+    require_alike("padding", values=source)
+    if source.shape[:-1] not in ((total,), (found.count, length)) or length < found.longest:
+        raise ValueError(
+            f"{found.count} segments of {total} rows, the longest of {found.longest}, don't fit a tensor of "
+            f"{tuple(source.shape)} and a padded length of {length}."
+        )
+    if not on_gpu(source):
+        return reference.move(source, found.tensor, length, fill)
+    return backend(__name__, source).move(source, found, length, fill)
+
+
+def _fake_move(source: torch.Tensor, offsets: torch.Tensor, length: int, total: int, _: float) -> torch.Tensor:
+    return source.new_empty((*((offsets.size(0) - 1, length) if source.dim() == 2 else (total,)), source.size(-1)))
+
+
+def _save_move(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.sizes = inputs[2:4]
 
 
 def _save_offsets(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -130,7 +165,13 @@ _softmax_backward = Operator(
     "segment_softmax_backward(Tensor grad, Tensor offsets, Tensor result) -> Tensor", _run_softmax_backward, _like_first
 )
 _cumsum = Operator("segment_cumsum(Tensor values, Tensor offsets, bool reverse) -> Tensor", _run_cumsum, _like_first)
+_move = Operator(
+    "segment_move(Tensor source, Tensor offsets, SymInt length, SymInt total, float fill) -> Tensor",
+    _run_move,
+    _fake_move,
+)
 
+_move.differentiate(_save_move, lambda ctx, grad: (_move(grad, *ctx.saved_tensors, *ctx.sizes, 0.0), *[None] * 4))
 _reduce.differentiate(_save_reduce, _differentiate_reduce)
 _spread.differentiate(
     _save_offsets,

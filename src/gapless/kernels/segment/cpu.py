@@ -1,16 +1,16 @@
 """Kernels over segments of rows. Each is written once, for a `Sweep`, whatever lies along the lanes."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...jit import Builder, Index, Pointer, Value, compute_dtype, exp, kernel, minimum, round_up, where
-from ...jit.kernel import Generator
+from ..devices import host_tensor
 from ..memory import new_result
-from ..offsets import Offsets, host_tensor
+from ..offsets import Offsets
 
 _VECTORS = 4  # of channels in one sweep: enough independent sums to hide an addition's latency
 _RUN = 256  # vectors folded before they join the total, so that rounding error grows slowly
@@ -134,7 +134,7 @@ def segment_reduce(k: Builder, dtype: torch.dtype, single: bool, how: str) -> No
 @kernel
 def segment_spread(k: Builder, dtype: torch.dtype, single: bool, mean: bool) -> None:
     """Copies each segment's row to all of its rows: the gradient of a sum or a mean."""
-    rows, out = k.pointer("rows", dtype), k.pointer("out", dtype)
+    rows, out = k.pointer("x", dtype), k.pointer("out", dtype)
     for sweep in sweeps(k, dtype, single):
         share = sweep.read(rows) / sweep.length if mean else sweep.read(rows)
         for cell in sweep.cells():
@@ -204,12 +204,22 @@ def _plan(offsets: Offsets, threads: int) -> tuple[torch.Tensor, int]:
     return host_tensor(cuts), max(offsets.longest * threads * 2 // max(offsets.total, 1), 1)
 
 
-def run(
-    generator: Generator, offsets: Offsets, out_rows: int, *constants: Hashable, **inputs: torch.Tensor
-) -> torch.Tensor:
-    """Launches a kernel whose inputs are checked `(rows, channels)` tensors, and returns its `out`."""
-    first = next(iter(inputs.values()))
-    channels, dtype = first.size(1), first.dtype
+_KERNELS: dict[str, tuple[Any, ...]] = {
+    **{how: (segment_reduce, how) for how in _FOLDS},
+    "spread": (segment_spread, False),
+    "spread mean": (segment_spread, True),
+    "extreme backward": (segment_extreme_backward,),
+    "softmax": (segment_softmax,),
+    "softmax backward": (segment_softmax_backward,),
+    "cumsum": (segment_cumsum, False),
+    "reverse cumsum": (segment_cumsum, True),
+}
+
+
+def sweep(inputs: Sequence[Any], op: str, offsets: Offsets) -> torch.Tensor:
+    """The inputs are `x`, `grad` and `result`, each `(rows, channels)` or None."""
+    (generator, *constants), channels, dtype = _KERNELS[op], inputs[0].size(1), inputs[0].dtype
+    out_rows = offsets.count if op in _FOLDS else offsets.total
     out = new_result((out_rows, channels), dtype)
     if not out.numel():
         return out
@@ -225,6 +235,6 @@ def run(
         channels=channels,
         width=width,
         parts=parts,
-        **{name: tensor.contiguous() for name, tensor in inputs.items()},
+        **{name: x.contiguous() for name, x in zip(("x", "grad", "result"), inputs, strict=True) if x is not None},
     )
     return out

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from ...torch_private import is_plain_inference, is_transformed, overrides_ops
-from ..operator import FLOATS, cast_as_autocast, needs_reference, per_token
+from ..devices import has_kernels, needs_reference, on_device, on_gpu, queue_of
+from ..operator import FLOATS, cast_as_autocast, per_token
 from . import cpu, operators, reference
 from .cost import MOST_COMPACT_DENSITY, prefers_dense
 from .pattern import Pattern
@@ -40,7 +41,7 @@ def compact(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     """The nonzeros, from either form."""
     if values.size(0) == pattern.count:
         return values
-    if not values.is_cpu or needs_reference("sparse", values):
+    if not has_kernels(values) or needs_reference(values):
         return reference.gather(values, pattern)
     return operators.move(values, pattern.code, pattern.count, False)
 
@@ -52,7 +53,7 @@ def dense(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
         traced = torch.compiler.is_compiling() or is_transformed()
         values = compact(values, pattern) if traced else _masking_gradient(values, pattern)
     if values.size(0) != cells:
-        plain = not values.is_cpu or needs_reference("sparse", values)
+        plain = not has_kernels(values) or needs_reference(values)
         values = reference.scatter(values, pattern) if plain else operators.move(values, pattern.code, cells, True)
     return values.view(pattern.shape)
 
@@ -60,10 +61,10 @@ def dense(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
 def mask_of(pattern: Pattern, device: torch.device, keep: bool = False) -> torch.Tensor:
     """The pattern as flat booleans. `keep` caches them, for what needs them at every step of training."""
     if keep:
-        return pattern.derive(("mask", device), lambda: mask_of(pattern, device))
+        return pattern.derive(("mask", queue_of(device)), lambda: mask_of(pattern, device))
     with torch.inference_mode(False):
         mask = torch.zeros(pattern.rows * pattern.columns, dtype=torch.bool, device=device)
-        return mask.index_fill_(0, pattern.places().to(device), True)
+        return mask.index_fill_(0, on_device(pattern.places().numpy(), device), True)
 
 
 @per_token
@@ -83,6 +84,7 @@ def sparse_linear(
             f"a sparse layer of {pattern.columns} -> {pattern.rows} features got an input of shape {tuple(x.shape)}. "
             f"Its last dim must be {pattern.columns}."
         )
+    _require_one_device(x, values)
     x, values, bias = cast_as_autocast(x, values, bias)
     if _needs_dense(x) or _runs_dense(x, math.prod(x.shape[:-1]), values, pattern):
         return ACTIVATIONS[activation](F.linear(x, dense(values, pattern), bias))
@@ -105,6 +107,7 @@ def conv2d(
             f"a sparse convolution of {channels} -> {pattern.rows} channels got an input of shape {tuple(x.shape)}. "
             f"It must be (images, {channels}, height, width)."
         )
+    _require_one_device(x, values)
     if x.dim() == 3:
         return conv2d(x[None], values, pattern, bias, window, after, activation)[0]
     if not (_needs_dense(x) or (type(x) is not torch.Tensor and overrides_ops(x))):
@@ -129,6 +132,7 @@ def _is_plain_call(x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias
     return (
         not torch.compiler.is_compiling()
         and is_plain_inference(x, values, bias)
+        and not on_gpu(x)
         and x.dtype in FLOATS
         and x.dtype == values.dtype
         and x.shape[-1:] == (pattern.columns,)
@@ -139,13 +143,18 @@ def _is_plain_call(x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias
     )
 
 
+def _require_one_device(x: torch.Tensor, values: torch.Tensor) -> None:
+    if x.device != values.device:
+        raise TypeError(f"a sparse layer on {values.device} got an input on {x.device}. Move one of them with .to().")
+
+
 def _needs_dense(x: torch.Tensor) -> bool:
-    return x.is_meta or x.is_nested or x.layout != torch.strided or needs_reference("sparse", x)
+    return x.is_meta or x.is_nested or x.layout != torch.strided or needs_reference(x)
 
 
 def _runs_dense(x: torch.Tensor, tokens: int, values: torch.Tensor, pattern: Pattern, groups: int = 1) -> bool:
     stored_dense = values.size(0) == pattern.rows * pattern.columns
-    if torch.compiler.is_compiling():  # one graph serves every token count
+    if torch.compiler.is_compiling() or on_gpu(x):  # one graph serves every token count, and the GPU's operator chooses
         return stored_dense
     key = (tokens, x.dtype, stored_dense, groups)
     return pattern.remember(key, lambda: prefers_dense(pattern, *key))

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from ..devices import backend
 from ..operator import Operator, require_alike
-from . import cpu
+from .call import Product
 from .pattern import LARGEST, Pattern
 from .reference import ACTIVATIONS
 from .window import Window
@@ -61,14 +62,9 @@ def _run_product(
     if activation not in ACTIVATIONS or (activation and x.dtype == torch.float64):
         raise ValueError(f"a sparse product in {x.dtype} can't apply the activation {activation!r}.")
     values = _require_vector("values", values, pattern.count)
-    pattern = pattern.block_diagonal(window.groups) if window else pattern
-    if adjoint:
-        pattern, order = pattern.transposed(window.taps if window else 1)
-        values = cpu.reorder(values, order)
-    bias = None if bias is None else _require_vector("bias", bias, pattern.rows)
-    if window is None:
-        return cpu.linear(x, values, bias, pattern, activation)
-    return cpu.convolve(x, values, bias, pattern, window, shape, adjoint, channels_last, activation)
+    bias = None if bias is None else _require_vector("bias", bias, shape[1 if window else -1])
+    call = Product(x, values, bias, pattern, window, shape, adjoint, channels_last, activation)
+    return backend(__package__, x).multiply(call)
 
 
 def _fake_product(x: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -82,7 +78,7 @@ def _run_sampled(
     pattern, window = Pattern.decode(code), Window.of(numbers)
     require_alike("a sampled product", gradient=grad, input=x)
     _check(pattern, window, x.shape, grad.shape)
-    out = cpu.sampled(grad, x, pattern.block_diagonal(window.groups) if window else pattern, window)
+    out = backend(__package__, x).sampled(grad, x, pattern, window)
     return _require_vector("values", out, count)
 
 
@@ -90,7 +86,7 @@ def _run_move(source: torch.Tensor, code: torch.Tensor, size: int, to_dense: boo
     pattern = Pattern.decode(code)
     require_alike("a sparse matrix", values=source)
     source = _require_vector("values", source, pattern.count if to_dense else pattern.rows * pattern.columns)
-    return _require_vector("values", cpu.move(source, pattern, to_dense), size)
+    return _require_vector("values", backend(__package__, source).move(source, pattern, to_dense), size)
 
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..offsets import Integers, host_tensor, running_sum
+from ..devices import host_tensor
+from ..offsets import Integers, running_sum
 
 Derived = TypeVar("Derived")
 LARGEST = 2**31 - 1  # of the rows, the columns and the nonzeros

@@ -10,7 +10,8 @@ import functools
 import numpy as np
 import torch
 
-from ..offsets import Integers, host_tensor, running_sum
+from ..devices import host_tensor
+from ..offsets import Integers, running_sum
 from .pattern import Pattern
 
 BAND_ROWS = 128

@@ -7,32 +7,34 @@ import torch
 import torch.nn.functional as F
 
 from ...jit import compute_dtype
+from ..devices import backend, needs_reference, on_gpu
 from ..memory import new_result
-from ..operator import Operator, needs_reference, require_alike
-from . import cpu, reference
+from ..operator import Operator, require_alike
+from . import reference
 from .plan import Geometry
 
-__all__ = ["Geometry", "chunks", "convolve", "convolve_transposed", "unfold"]
+__all__ = ["Geometry", "chunks", "convolve", "convolve_transposed", "new_result", "on_gpu", "unfold"]
 _CHUNK_BYTES = 8 << 20  # of gathered windows at a time: they stay in cache, and malloc reuses the block
+_GPU_CHUNK_BYTES = 256 << 20  # there, launches cost more than the cache saves
 _LARGEST = 2**31  # of any size or setting, so that no product in the kernel overflows
 
 
 def unfold(values: torch.Tensor, geometry: Geometry, fill: float = 0.0, rows: range | None = None) -> torch.Tensor:
     """`(windows, taps, channels)`, for all windows or some consecutive `rows`. Taps outside an item read `fill`."""
     first, last = (0, geometry.total_windows) if rows is None else (rows.start, rows.stop)
-    if needs_reference("window", values):
+    if needs_reference(values):
         return reference.unfold(values, geometry, fill, first, last)
     return _unfold(values, *geometry, fill, first, last)
 
 
 def fold(taps: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """The adjoint of `unfold`: each cell is the sum of the taps that fall on it."""
-    return reference.fold(taps, geometry) if needs_reference("window", taps) else _fold(taps, *geometry)
+    return reference.fold(taps, geometry) if needs_reference(taps) else _fold(taps, *geometry)
 
 
 def convolve(values: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """`(windows, groups * outputs)` for a weight of `(groups, outputs, taps, channels in a group)`."""
-    if needs_reference("window", values):
+    if needs_reference(values):
         return _mix(unfold(values, geometry), weight)
     return _convolve(values, *geometry, weight)
 
@@ -46,8 +48,8 @@ def convolve_transposed(values: torch.Tensor, weight: torch.Tensor, geometry: Ge
 
 def chunks(values: torch.Tensor, geometry: Geometry) -> Iterator[range]:
     """Runs of windows that are worth gathering at once. There is at least one."""
-    total = int(geometry.total_windows)
-    step = max(_CHUNK_BYTES // max(geometry.taps * int(values.size(1)) * values.element_size(), 1), 256)
+    total, size = int(geometry.total_windows), _CHUNK_BYTES if values.is_cpu else _GPU_CHUNK_BYTES
+    step = max(size // max(geometry.taps * int(values.size(1)) * values.element_size(), 1), 256)
     return (range(first, min(first + step, total)) for first in range(0, max(total, 1), step))
 
 
@@ -91,17 +93,13 @@ def _run_unfold(values: torch.Tensor, *arguments: Any) -> torch.Tensor:
     _check(values, geometry, (geometry.total_cells,))
     if not 0 <= first <= last <= geometry.total_windows:
         raise ValueError(f"there are no windows {first} to {last} among {geometry.total_windows}.")
-    out = new_result((last - first, geometry.taps, values.size(1)), values.dtype)
-    cpu.gather(values, out, geometry, first, fill, adjoint=False)
-    return out
+    return backend(__name__, values).unfold(values, geometry, fill, first, last)
 
 
 def _run_fold(taps: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    geometry, dtype = Geometry(*arguments), compute_dtype(taps.dtype)
+    geometry = Geometry(*arguments)
     _check(taps, geometry, (geometry.total_windows, geometry.taps))
-    out = new_result((geometry.total_cells, taps.size(2)), dtype)
-    cpu.gather(taps.to(dtype), out, geometry, 0, 0.0, adjoint=True)
-    return out.to(taps.dtype)
+    return backend(__name__, taps).fold(taps, geometry)
 
 
 def _run_convolve(values: torch.Tensor, *arguments: Any) -> torch.Tensor:
@@ -111,7 +109,7 @@ def _run_convolve(values: torch.Tensor, *arguments: Any) -> torch.Tensor:
     if weight.dim() != 4 or (weight.size(2), len(weight) * weight.size(3)) != (geometry.taps, values.size(1)):
         raise ValueError(f"a weight of {tuple(weight.shape)} doesn't fit {geometry.taps} taps of {values.size(1)}.")
     if len(weight) == 1 and weight.numel():
-        return cpu.convolve(values, weight[0], geometry)
+        return backend(__name__, values).convolve(values, geometry, weight[0])
     return torch.cat([_mix(unfold(values, geometry, rows=rows), weight) for rows in chunks(values, geometry)])
 
 

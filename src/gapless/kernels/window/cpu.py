@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -22,8 +21,8 @@ from ...jit import (
     where,
 )
 from ...jit.tiles import Matrix, multiply, new_tile, register_tile
+from ..devices import host_tensor
 from ..memory import new_result
-from ..offsets import Integers, host_tensor, running_sum
 from .plan import Geometry
 
 _ROWS_PER_TASK = 128
@@ -51,15 +50,11 @@ class Walker:
         geometry: Geometry, rows: range, channels: int, adjoint: bool
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The constants, and the arguments, for some consecutive rows of the result."""
-        own, other = (x.numpy() for x in (geometry[:2] if adjoint else geometry[1::-1]))
-        starts = running_sum(own.prod(axis=1))
-        inside: Integers = np.clip(starts, rows.start, rows.stop)
-        items = np.repeat(np.arange(len(own)), inside[1:] - inside[:-1])
-        table = np.column_stack((starts[:-1], running_sum(other.prod(axis=1))[:-1], own, other))
+        items, table = geometry.tables(rows, adjoint)
         found = {f"{name}{axis}": n for name in _SETTINGS for axis, n in enumerate(getattr(geometry, name))}
         found |= {"first": rows.start, "rows": len(rows), "taps": geometry.taps, "channels": channels}
         found |= {"items": host_tensor(items), "table": host_tensor(table)}
-        return (own.shape[1], channels if 0 < channels <= _FEW else None), found
+        return (len(geometry.size), channels if 0 < channels <= _FEW else None), found
 
     def each_tap(self, row: Value) -> Iterator[tuple[Value, Value, Value]]:
         """Each tap's number, the row that it reads, and whether that exists."""
@@ -155,15 +150,28 @@ def window_convolve(k: Builder, dtype: torch.dtype, axes: int, few: int | None, 
                     multiply(k, c, gathered, b, rows, span, panel, bool(add))
 
 
-def gather(source: torch.Tensor, out: torch.Tensor, geometry: Geometry, first: int, fill: float, adjoint: bool) -> None:
+def unfold(values: torch.Tensor, geometry: Geometry, fill: float, first: int, last: int) -> torch.Tensor:
+    out = new_result((last - first, geometry.taps, values.size(1)), values.dtype)
+    return _gather(values, out, geometry, first, fill, adjoint=False)
+
+
+def fold(taps: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    out = new_result((geometry.total_cells, taps.size(2)), compute_dtype(taps.dtype))
+    return _gather(taps.to(out.dtype), out, geometry, 0, 0.0, adjoint=True).to(taps.dtype)
+
+
+def _gather(
+    source: torch.Tensor, out: torch.Tensor, geometry: Geometry, first: int, fill: float, adjoint: bool
+) -> torch.Tensor:
     """Fills `out` with the result's rows from `first` on."""
     constants, arguments = Walker.arguments(geometry, range(first, first + len(out)), out.size(-1), adjoint)
     tasks, work = -(-len(out) // _ROWS_PER_TASK), max(source.numel(), out.numel())
     code = (window_fold if adjoint else window_unfold)(out.dtype, *constants)
     code.launch(tasks, work, source=source.contiguous(), out=out, fill=fill, **arguments)
+    return out
 
 
-def convolve(values: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def convolve(values: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> torch.Tensor:
     """`weight` is `(outputs, taps, channels)`."""
     (outputs, taps, channels), windows = weight.shape, geometry.total_windows
     wide, (block, _, panel) = compute_dtype(values.dtype), _blocks(current_target(), values.dtype)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...kernels.devices import on_device
 from ..align import expanded, require_form
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
-from ..layout import on_device, require_same_lengths
+from ..layout import require_same_lengths
 from ..rearrange import make_ragged
 from ..sizes import Length, per_item
 from ..tensor import RaggedTensor, mark, stored

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...kernels.devices import on_device
 from ..align import expanded, merged
 from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC, Form
-from ..layout import Layout, on_device, require_same_batch, require_same_lengths
+from ..layout import Layout, require_same_batch, require_same_lengths
 from ..rearrange import make_ragged, remap
 from ..sizes import Length, per_item
 from ..tensor import RaggedTensor, mark, stored

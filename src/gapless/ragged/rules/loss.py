@@ -11,7 +11,7 @@ from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import STATIC
 from ..rearrange import with_static
 from ..sizes import Length
-from ..tensor import RaggedTensor, mark, stored
+from ..tensor import RaggedTensor, host_lengths, mark, stored
 
 
 @rule(F.cross_entropy, F.nll_loss)
@@ -83,7 +83,7 @@ def ctc_loss(
             raise mixes_items(op, "needs log_probs as (length, batch, classes) and targets as (batch, length)")
         if not isinstance(given, torch.Tensor):
             given = [int(n.each[item]) if isinstance(n, Length) else n for item, n in enumerate(given)]
-        wanted, own = torch.as_tensor(given).cpu(), x.lengths().cpu()
+        wanted, own = torch.as_tensor(given).cpu(), host_lengths(x)
         for item in (wanted > own).nonzero()[:1, 0]:
             raise ValueError(
                 f"ctc_loss was told that item {item} has length {wanted[item]}, not {own[item]}. Pass x.lengths()."

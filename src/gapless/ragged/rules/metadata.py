@@ -6,7 +6,7 @@ import torch
 
 from ...torch_private import as_plain_tensors, is_compiler_asking, mask_is_left_aligned
 from ..dispatch import Op, getters, mixes_items, rule, setters
-from ..tensor import RaggedTensor, items_of, shape_of, stored
+from ..tensor import RaggedTensor, host_lengths, items_of, shape_of, stored
 
 _ATTRIBUTES = (
     "dtype device layout requires_grad grad_fn is_leaf retains_grad output_nr itemsize nbytes name names is_cpu "
@@ -53,7 +53,7 @@ def length(op: Op, x: RaggedTensor) -> int:
 def is_same_size(op: Op, x: torch.Tensor, other: torch.Tensor) -> bool:
     if not (isinstance(x, RaggedTensor) and isinstance(other, RaggedTensor)) or x.shape != other.shape:
         return False
-    return x._form.batch_dim == other._form.batch_dim and torch.equal(x.lengths(), other.lengths())
+    return x._form.batch_dim == other._form.batch_dim and torch.equal(host_lengths(x), host_lengths(other))
 
 
 @rule("equal allclose")

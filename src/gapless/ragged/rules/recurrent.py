@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...kernels.devices import on_device
 from ...torch_private import pack_padded_sequence
 from ..dispatch import Op, rule
 from ..form import BATCH, STATIC
-from ..layout import on_device
 from ..rearrange import take_rows
 from ..sizes import Length
 from ..tensor import RaggedTensor, mark

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...kernels.devices import on_device
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
 from ..segments import Segments
@@ -95,7 +96,7 @@ def _first_extreme(op: Op, segments: Segments) -> tuple[torch.Tensor, torch.Tens
     with torch.no_grad():
         found = (values == segments.spread(_extreme(op, segments))) | values.isnan()
         index = segments.reduce(torch.where(found, positions[:, None], len(values)), "min")
-    return values.gather(0, index + segments.offsets[:-1, None].to(index.device)), index
+    return values.gather(0, index + on_device(segments.offsets.numpy()[:-1, None], index.device)), index
 
 
 @rule("amax amin")

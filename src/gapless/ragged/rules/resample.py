@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...kernels.devices import on_device
 from ...kernels.offsets import Integers
 from ...kernels.operator import FLOATS
 from ..dispatch import Op, name_of, rule
 from ..form import Form
-from ..layout import on_device
 from ..rearrange import make_static
 from ..sizes import Length, per_item
 from ..spatial import as_spatial, per_axis
@@ -30,13 +30,13 @@ def _resample(op: Op, x: RaggedTensor, axis: int, lengths: Integers, taps: Taps,
     size = old.lengths(axis)[items]
     sources, weights = taps(positions[axis], size, lengths[items])
     positions[axis] = np.clip(sources, 0, size - 1)
-    rows = on_device(old.rows(items, positions), values.device)
+    rows = old.rows(items, positions)
     if largest or weights is None:
-        picked = F.embedding(rows, values)
+        picked = F.embedding(on_device(rows, values.device), values)
         return mark(picked.max(1).values if largest else picked.squeeze(1), Form(new, x._form.dims))
     used = np.broadcast_to(weights != 0, rows.shape)  # leaving the others out keeps a NaN to its own cells
     starts, shares = np.cumsum(used.sum(1)) - used.sum(1), on_device(weights[used], values.device).to(values.dtype)
-    flat, starts = rows[on_device(used.copy(), values.device)], on_device(starts, values.device)
+    flat, starts = on_device(rows[used], values.device), on_device(starts, values.device)
     return mark(F.embedding_bag(flat, values, starts, mode="sum", per_sample_weights=shares), Form(new, x._form.dims))
 
 

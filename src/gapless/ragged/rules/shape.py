@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...kernels.devices import on_device
 from ...kernels.offsets import Integers
 from ..align import expanded, merged, padded_to
 from ..dispatch import Op, getters, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
-from ..layout import Layout, on_device
+from ..layout import Layout
 from ..rearrange import make_ragged, make_static, remap, take_items
 from ..sizes import Length, per_item, sizes_from
 from ..tensor import RaggedTensor, items_of, mark, stored

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from ...kernels import window
-from ...kernels.offsets import Integers, host_tensor
+from ...kernels.devices import host_tensor, on_device
+from ...kernels.offsets import Integers
 from ...kernels.operator import FLOATS, cast_as_autocast
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import Form
-from ..layout import Layout, on_device
+from ..layout import Layout
 from ..sizes import Length, per_item
 from ..spatial import as_spatial, per_axis
 from ..tensor import RaggedTensor, mark, stored

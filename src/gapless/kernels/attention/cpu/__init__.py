@@ -5,53 +5,36 @@ operation and any head size works. Operands are copied into tiles first: a head'
 and would evict each other from L1, and the copy also converts halves. Scratch memory has a fixed size.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ....jit import compute_dtype, current_target
 from ...dropout.cpu import Dropper
 from ...memory import new_result
-from ...offsets import Offsets
-from ..plan import Problem, backward_plan, forward_plan
+from ...offsets import Offsets as Offsets
+from ..plan import Call, Problem, backward_plan, forward_plan, pair_strides
 from .backward import attention_backward
 from .forward import attention_forward
-from .steps import Heads, Pairs, Variant, tiling
+from .steps import Heads, tiling
+from .steps import Pairs as Pairs
+from .steps import Variant as Variant
 
 
-class Call(NamedTuple):
-    """The checked arguments of one attention."""
+def _problem(call: Call, heads: int) -> Problem:
+    return Problem(call.queries, call.keys, heads, call.before, call.after, torch.get_num_threads())
 
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    queries: Offsets
-    keys: Offsets
-    bias: torch.Tensor | None
-    seed: torch.Tensor | None
-    scale: float
-    before: int
-    after: int
-    p: float
 
-    @property
-    def variant(self) -> Variant:
-        bias = None if self.bias is None else self.bias.dtype
-        return Variant(self.query.dtype, self.query.size(2), self.value.size(2), bias, self.seed is not None)
-
-    def problem(self, heads: int) -> Problem:
-        return Problem(self.queries, self.keys, heads, self.before, self.after, torch.get_num_threads())
-
-    def arguments(self, out: torch.Tensor, stats: torch.Tensor) -> dict[str, Any]:
-        total, heads, _ = self.query.shape
-        found = Heads.arguments(query=self.query, key=self.key, value=self.value, out=out)
-        found.update(stats=stats, total=total, heads=heads, group=heads // self.key.size(1))
-        found.update(scale=self.scale, before=self.before, after=self.after)
-        if self.bias is not None:
-            found.update(Pairs.arguments("bias", self.bias))
-        if self.seed is not None:
-            found.update(Dropper.arguments(self.seed, self.p))
-        return found
+def _arguments(call: Call, out: torch.Tensor, stats: torch.Tensor) -> dict[str, Any]:
+    total, heads, _ = call.query.shape
+    found = Heads.arguments(query=call.query, key=call.key, value=call.value, out=out)
+    found.update(stats=stats, total=total, heads=heads, group=heads // call.key.size(1))
+    found.update(scale=call.scale, before=call.before, after=call.after)
+    if call.bias is not None:
+        found.update(pair_strides("bias", call.bias))
+    if call.seed is not None:
+        found.update(Dropper.arguments(call.seed, call.p))
+    return found
 
 
 def run_forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,9 +42,9 @@ def run_forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
     out = new_result((total, heads, variant.value_dim), variant.dtype)
     stats = new_result((heads, 2, total), compute_dtype(variant.dtype))
     tile, _, resident = tiling(current_target(), variant, operands=1)
-    plan = forward_plan(call.problem(heads), tile, resident)
+    plan = forward_plan(_problem(call, heads), tile, resident)
     work = plan.scores * (variant.dim + variant.value_dim)
-    attention_forward(variant).launch(len(plan.tasks), work, table=plan.tasks, **call.arguments(out, stats))
+    attention_forward(variant).launch(len(plan.tasks), work, table=plan.tasks, **_arguments(call, out, stats))
     return out, stats
 
 
@@ -71,12 +54,11 @@ def run_backward(
     """The gradients of query, key, value and, as `(pairs, heads)`, the bias. The last is empty unless asked for."""
     variant, (total, heads, dim) = call.variant, call.query.shape
     dtype = compute_dtype(variant.dtype)
-    plan = backward_plan(call.problem(call.key.size(1)), tiling(current_target(), variant, operands=2).keys)
+    plan = backward_plan(_problem(call, call.key.size(1)), tiling(current_target(), variant, operands=2).keys)
     query_grad = new_result((total + len(plan.spare_rows), heads, dim), dtype)
     key_grad, value_grad = (new_result(x.shape, x.dtype) for x in (call.key, call.value))
-    pairs = int(call.queries.lengths @ call.keys.lengths) if bias_grad else 0
-    pair_grad = new_result((pairs, heads), dtype).zero_()
-    arguments = call.arguments(out, stats) | Pairs.arguments("bias_grad", pair_grad)
+    pair_grad = new_result((call.pairs * bias_grad, heads), dtype).zero_()
+    arguments = _arguments(call, out, stats) | pair_strides("bias_grad", pair_grad)
     arguments |= Heads.arguments(grad=grad, query_grad=query_grad, key_grad=key_grad, value_grad=value_grad)
     work = 2 * plan.scores * (variant.dim + variant.value_dim)
     attention_backward(variant, bias_grad).launch(len(plan.tasks), work, table=plan.tasks, **arguments)

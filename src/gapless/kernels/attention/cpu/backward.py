@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 from ....jit import Builder, Value, exp, kernel, maximum, minimum, where
 from ....jit.tiles import clear_tile, load_tile, multiply, new_tile, store_tile
-from .steps import Attention, Block, Heads, Pairs, Variant
+from ..plan import Variant
+from .steps import Attention, Block, Heads, Pairs
 
 
 @kernel

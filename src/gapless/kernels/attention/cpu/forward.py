@@ -4,7 +4,8 @@ import torch
 
 from ....jit import Builder, Value, exp, kernel, maximum, round_up, where
 from ....jit.tiles import clear_tile, load_tile, multiply, new_tile, store_tile
-from .steps import Attention, Block, Variant, finite
+from ..plan import Variant
+from .steps import Attention, Block, finite
 
 
 @kernel

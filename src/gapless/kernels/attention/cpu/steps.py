@@ -11,21 +11,7 @@ from ....jit import Builder, Pointer, Target, Value, compute_dtype, maximum, min
 from ....jit.tiles import Matrix, load_tile, multiply, new_tile, register_tile
 from ...dropout.cpu import Dropper
 from ...memory import unit_stride
-from ..plan import FIELDS
-
-
-class Variant(NamedTuple):
-    """What a model fixes, and so what the code is specialised on."""
-
-    dtype: torch.dtype
-    dim: int
-    value_dim: int
-    bias: torch.dtype | None
-    dropout: bool
-
-    def __str__(self) -> str:
-        dims = str(self.dim) if self.dim == self.value_dim else f"{self.dim} and {self.value_dim}"
-        return f"{self.dtype}, heads of {dims}" + ", bias" * (self.bias is not None) + ", dropout" * self.dropout
+from ..plan import FIELDS, PAIR_STRIDES, Variant
 
 
 class Tiling(NamedTuple):
@@ -70,16 +56,8 @@ class Heads:
 class Pairs:
     """An argument with an entry for each query and key: dense with four dims, or packed as `(pairs, heads)`."""
 
-    _STRIDES = ("item", "head", "query", "key", "pair")
-
     def __init__(self, k: Builder, name: str, dtype: torch.dtype) -> None:
-        self._data, self._strides = k.pointer(name, dtype), [k.integer(f"{name}_{s}") for s in self._STRIDES]
-
-    @classmethod
-    def arguments(cls, name: str, tensor: torch.Tensor) -> dict[str, Any]:
-        strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-        strides = [*strides, 0] if tensor.dim() == 4 else [0, strides[1], 0, strides[0], strides[0]]
-        return {name: tensor} | {f"{name}_{s}": stride for s, stride in zip(cls._STRIDES, strides, strict=True)}
+        self._data, self._strides = k.pointer(name, dtype), [k.integer(f"{name}_{s}") for s in PAIR_STRIDES]
 
     def of(self, task: SimpleNamespace, head: Value) -> Matrix:
         """One head of the task's item, as (keys, queries)."""

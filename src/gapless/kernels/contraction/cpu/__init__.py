@@ -9,16 +9,13 @@ import numpy as np
 import torch
 
 from ....jit import Kernel, current_target
+from ...devices import host_tensor
 from ...memory import new_result, unit_stride
-from ...offsets import host_tensor
-from ..plan import RECEIVER, SAMPLE, SENDER, SHARED, Contraction
-from .edges import OutOfRange, sorted_edges
+from ..plan import RECEIVER, SAMPLE, SENDER, SHARED, Contraction, Edges
+from .edges import sorted_edges
 from .program import contraction as contraction_kernel
 from .schedule import Schedule, Settings
 
-__all__ = ["OutOfRange", "contract"]
-
-Edges = tuple[torch.Tensor, torch.Tensor]  # senders and receivers
 BUDGET = 6000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement
 _EDGE_BATCH, _MATRIX_BATCH = 8, 48
 _TASKS = 8  # for each thread, where tasks need no copies of their own

@@ -3,10 +3,7 @@
 import torch
 
 from ....jit import Builder, kernel, where
-
-
-class OutOfRange(IndexError):
-    """An edge names a node that doesn't exist."""
+from ..plan import OutOfRange
 
 
 @kernel

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 from ....jit import Builder, Index, Pointer, Value, Variable, fma, routine
 from ....jit.tiles import Matrix
-from ..plan import Terms
-
-Tree = Any  # a coefficient, or a dict from the next factor's components to trees
+from ..plan import Terms, Tree
 
 
 class Use(NamedTuple):
@@ -21,19 +19,6 @@ class Use(NamedTuple):
     twin: int  # the first factor that has the same result
 
 
-def nested(terms: Terms, order: list[int]) -> Tree:
-    """Groups the terms by the components of each factor in turn, as in Horner's rule."""
-    tree: dict[int, Any] = {}
-    for coefficient, *picks in sorted(
-        zip(terms.coefficients, *(terms.picks[n] for n in order), strict=True), key=lambda term: term[1:]
-    ):
-        branch = tree
-        for pick in picks[:-1]:
-            branch = branch.setdefault(pick, {})
-        branch[picks[-1]] = branch.get(picks[-1], 0.0) + coefficient
-    return tree
-
-
 @routine
 def with_immediates(k: Builder, uses: tuple[Use, ...], terms: Terms, width: int, spare: Pointer) -> None:
     """Scalars are innermost: they meet the coefficients once, and each nonzero that is left costs one vector FMA.
@@ -41,7 +26,7 @@ def with_immediates(k: Builder, uses: tuple[Use, ...], terms: Terms, width: int,
     The factors that have a result are outermost, where they share the inner sums. `spare` has room for every term.
     """
     order = sorted(range(len(uses)), key=lambda n: (not uses[n].is_vector, uses[n].dim > 1, uses[n].result is None))
-    tree, last, lanes = nested(terms, order), uses[order[-1]], k.lanes(spare.dtype)
+    tree, last, lanes = terms.nested(order), uses[order[-1]], k.lanes(spare.dtype)
     folded: dict[int, int] = {}
     if not last.is_vector and last.source and any(uses[n].result for n in order[:-1]):
         for at, branch in enumerate(_branches(tree, len(order) - 1)):

@@ -10,7 +10,7 @@ import torch
 
 from ....jit import Builder, Index, Pointer, Value, routine
 from ....jit.tiles import Matrix
-from ...offsets import host_tensor
+from ...devices import host_tensor
 from ..plan import Terms
 from .immediates import Use
 

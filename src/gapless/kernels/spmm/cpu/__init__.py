@@ -8,6 +8,7 @@ import torch
 
 from ....jit import Launch, compute_dtype, current_target
 from ...memory import new_result, unit_stride
+from ..call import Product, grouped
 from ..pattern import Pattern
 from ..plan import plan_of
 from ..window import Window
@@ -23,6 +24,14 @@ _SHORT_SEGMENT = 10  # nonzeros: with fewer, reloading the sums costs more than 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ROWS, _PLANES = Access("rows"), Access("planes")
 _CHANGING = ("x", "values", "bias", "out")
+
+
+def multiply(call: Product) -> torch.Tensor:
+    pattern, order = call.matrix()
+    values = call.values if order is None else _reorder(call.values, order)
+    if call.window is None:
+        return linear(call.x, values, call.bias, pattern, call.activation)
+    return _convolve(call.x, values, call.bias, pattern, call.window, *call[5:])
 
 
 def linear(
@@ -72,7 +81,7 @@ def _linear_launch(pattern: Pattern, tokens: int, stride: int, dtype: torch.dtyp
     return Launch(code, len(plan.bands) - 1, pattern.count * lanes * vectors, _CHANGING, **plan.arguments, **sizes)
 
 
-def convolve(
+def _convolve(
     x: torch.Tensor,
     values: torch.Tensor,
     bias: torch.Tensor | None,
@@ -102,6 +111,7 @@ def convolve(
 
 
 def sampled(grad: torch.Tensor, x: torch.Tensor, pattern: Pattern, window: Window | None) -> torch.Tensor:
+    pattern = grouped(pattern, window)
     if window is None:
         images, tokens = 1, math.prod(x.shape[:-1])
         grad, x = (unit_stride(t.reshape(tokens, t.size(-1))) for t in (grad, x))
@@ -140,7 +150,7 @@ def move(source: torch.Tensor, pattern: Pattern, to_dense: bool) -> torch.Tensor
     return out
 
 
-def reorder(values: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+def _reorder(values: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
     out, count = torch.empty_like(values), len(values)
     sparse_reorder(values.dtype).launch(
         -(-count // REORDER_TASK), 8 * count, values=values, order=order, out=out, count=count

@@ -1,0 +1,94 @@
+"""Which back end a tensor gets, and how what is planned on the host reaches its device."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ..torch_private import is_observed, is_transformed, storage_id, version_of
+
+Found = TypeVar("Found")
+# The device types whose tensors go to the Triton kernels. torch calls AMD's GPUs "cuda" too.
+GPUS = {"cuda"} if importlib.util.find_spec("triton") else set()
+_warned: set[str] = set()
+
+
+class SlowPathWarning(UserWarning):
+    """An op gave the right answer by a slow route, such as one item at a time."""
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        warnings.warn(message, SlowPathWarning, stacklevel=3)
+        _warned.add(message)
+
+
+def on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.device.type in GPUS
+
+
+def backend(package: str, tensor: torch.Tensor) -> Any:
+    """An operator's `cpu` or `gpu` module. The second is imported only when it is needed, as Triton is."""
+    return _imported(package, "gpu" if on_gpu(tensor) else "cpu")
+
+
+@functools.cache
+def _imported(package: str, name: str) -> Any:
+    return importlib.import_module(f"{package}.{name}")
+
+
+def has_kernels(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu or on_gpu(tensor)
+
+
+def needs_reference(tensor: torch.Tensor) -> bool:
+    """Whether an operator must run as plain torch. Warns once if no kernels exist for the device."""
+    if has_kernels(tensor):
+        return not torch.compiler.is_compiling() and is_transformed()
+    if not torch.compiler.is_compiling():
+        remedy = " Install Triton to get them." * tensor.is_cuda
+        warn_once(f"gapless has no kernels for {tensor.device.type} tensors, and uses plain torch instead.{remedy}")
+    return True
+
+
+def host_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    """A tensor on the array's memory that may be cached: one made in inference mode would break training."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.ascontiguousarray(array))
+
+
+def on_device(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor:
+    """It goes up through pinned memory, since a plain copy would wait for all the work that the GPU has queued."""
+    with torch.inference_mode(False):
+        if device.type == "cuda" and not is_observed():
+            return host_tensor(array).pin_memory().to(device, non_blocking=True)
+        return host_tensor(array).to(device)
+
+
+def queue_of(device: torch.device) -> Hashable:
+    """The key for what is cached on a device. Each stream has its own copies, so none reads one that is on its way."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" and not is_observed() else device
+
+
+class Recent:
+    """What was read from some tensors on a device, kept while torch counts no change to them.
+
+    An entry holds its tensors, so that their memory can't pass to others. Inference tensors count no changes, and so
+    are read each time.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._entries = most, dict[Hashable, tuple[Any, Any]]()
+
+    def get(self, tensors: Sequence[torch.Tensor], extra: Hashable, read: Callable[[], Found]) -> Found:
+        if any(x.is_inference() for x in tensors):
+            return read()
+        views = ((storage_id(x), version_of(x), x.dtype, x.storage_offset(), x.shape, x.stride()) for x in tensors)
+        key = (extra, queue_of(tensors[0].device), *views)
+        entry = self._entries.get(key) or (read(), tensors)
+        self._entries = dict([*(pair for pair in self._entries.items() if pair[0] != key), (key, entry)][-self._most :])
+        return entry[0]
