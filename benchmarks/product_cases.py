@@ -59,7 +59,7 @@ def case(
         held = sum(x.nbytes for x in inputs + seeds)
         figure = "memory over inputs, outputs and gradients"
         targets.append(Target(figure, lambda results: (held + results[OURS].peak_bytes) / (held + new), 1.1, True))
-    return Case(note, contenders, targets, rounds=3, budget=1, tolerance=1e-5, counts_memory=edges is not None)
+    return Case(note, contenders, targets, 3, 1, 1e-5, counts_memory=edges is not None, settle=True)
 
 
 def bare_outer_product(tp: eq.TensorProduct, batch: int) -> Contender:

@@ -78,3 +78,11 @@ def test_hooks_and_overrides_are_noticed():
     assert not torch_private.has_hooks(layer) and not torch_private.overrides_ops(torch.nn.Parameter(torch.zeros(1)))
     layer.register_forward_pre_hook(print)
     assert torch_private.has_hooks(layer) and torch_private.overrides_ops(gl.pack([torch.zeros(1)]))
+
+
+def test_each_backward_pass_has_its_own_id():
+    x, ids = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: ids.append(torch_private.backward_pass_id()))
+    for _ in range(2):
+        (2 * x).backward()
+    assert len({*ids, torch_private.backward_pass_id()}) == 3

@@ -12,7 +12,7 @@ def channelwise(context: Context, name: str, order: int) -> Case:
     best = roofline.seconds_at_best(*roofline.work(tp, products.batch_for(tp), order))
     case = product_cases.case(tp, order, 10)
     case.targets.append(Target("or: share of the roofline", lambda results: best / results[OURS].seconds, 0.7))
-    return dataclasses.replace(case, rounds=2, settle=True)
+    return dataclasses.replace(case, rounds=2)
 
 
 CASES = {

@@ -6,9 +6,12 @@ from .. import product_cases, products
 from ..harness import OURS, Case, Context, Target
 from ..product_cases import BARE
 
+_BACKWARD_BATCH = {"L=3": 2500, "L=4": 1250}  # with more, the peers save more than a small machine holds
+
 
 def connected(context: Context, name: str, order: int) -> Case:
-    return product_cases.case(products.problem(context.data, "connected", name), order, 3)
+    batch = _BACKWARD_BATCH.get(name) if order else None
+    return product_cases.case(products.problem(context.data, "connected", name), order, 3, batch=batch)
 
 
 def full(context: Context, name: str) -> Case:
@@ -21,13 +24,9 @@ def full(context: Context, name: str) -> Case:
 
 CASES = {
     **{
-        f"fully connected {n}, forward": partial(connected, name=n, order=0)
-        for n in products.CONNECTED + products.DEGREES
-    },
-    # At higher degrees the peers save more for backward than a small machine holds.
-    **{
-        f"fully connected {n}, with backward": partial(connected, name=n, order=1)
-        for n in products.CONNECTED + products.DEGREES[:2]
+        f"fully connected {name}, {product_cases.ORDERS[order]}": partial(connected, name=name, order=order)
+        for order in (0, 1)
+        for name in products.CONNECTED + products.DEGREES
     },
     **{f"full {name}": partial(full, name=name) for name in products.DEGREES},
 }

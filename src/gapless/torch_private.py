@@ -22,6 +22,8 @@ without_torch_function = torch._C.DisableTorchFunction
 # `make_subclass(cls, tensor)`: an instance on the same memory, in about a microsecond.
 make_subclass: Any = torch.Tensor._make_subclass
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+# Tells apart the backward passes that go through one graph; -1 outside any.
+backward_pass_id = torch._C._current_graph_task_id
 # TransformerEncoder asks this before it converts a batch to torch's own nested tensor.
 mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 # What `nn.utils.rnn.pack_padded_sequence` calls once it has sorted the items.
@@ -69,7 +71,7 @@ def overrides_ops(x: object) -> bool:
 
 def is_backward_formula(op: object) -> bool:
     """Whether `op` is an ATen op that a dispatch mode is passing on from autograd's own backward pass."""
-    return isinstance(op, torch._ops.OpOverload) and torch._C._current_graph_task_id() != -1
+    return isinstance(op, torch._ops.OpOverload) and backward_pass_id() != -1
 
 
 def needed_gradients(ctx: Any, count: int) -> list[bool]:

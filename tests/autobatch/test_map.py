@@ -486,3 +486,44 @@ def test_inputs_may_be_marked_for_gradients_inside():
     items, report = [torch.randn(4) for _ in range(6)], gl.MapReport()
     assert_close(gl.map(run, items, report=report), [x.detach().cos() for x in items])
     assert report.groups == 2
+
+
+def _pick_rows(x):
+    """Each step takes one row of a long table, and rows of the results of two earlier steps."""
+    table, states = x.tanh(), [x[0], x[-1]]
+    for row in table:
+        states.append((row * states[-1] + states[len(states) // 2]).sin())
+    return states[-1].square().sum()
+
+
+def test_gathered_rows_have_gradients_of_any_order_in_repeated_and_partial_passes():
+    items = [torch.randn(n, 3, dtype=torch.float64, requires_grad=True) for n in (4, 9, 2, 6)]
+    found = []
+    for mapper in (gl.map, map):
+        losses = list(mapper(_pick_rows, items))
+        partial = torch.autograd.grad(losses[1], items[1], retain_graph=True)
+        batched = torch.autograd.grad(torch.stack(losses), items, torch.eye(4).double(), True, is_grads_batched=True)
+        first = torch.autograd.grad(sum(losses), items, create_graph=True)
+        found.append([partial, batched, first, torch.autograd.grad(sum(x.square().sum() for x in first), items)])
+    assert_close(*found)
+
+
+def test_like_calls_on_two_ragged_batches_run_on_each_where_it_is():
+    layers = [nn.Linear(4, 4).double() for _ in range(2)]
+    items = [torch.randn(n, 4, dtype=torch.float64, requires_grad=True) for n in range(1, 10)]
+
+    def fn(x):
+        a, b = (layer(x).unflatten(1, (2, 2)).sin() for layer in layers)
+        return (a * b).sum()
+
+    results = gl.map(fn, items), list(map(fn, items))
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(sum(each), items) for each in results))
+
+
+@pytest.mark.parametrize("count", [2, 5, 64, 65])
+@pytest.mark.parametrize("bias", [True, False])
+@torch.no_grad()
+def test_a_wide_layer_on_few_tokens(count, bias):
+    layer, items = nn.Linear(301, 170, bias), list(torch.randn(301, count).T)
+    assert_close(gl.map(layer, items), list(map(layer, items)))

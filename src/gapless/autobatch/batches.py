@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,9 @@ from ..ragged import RaggedTensor, pack
 from ..ragged.form import BATCH, STATIC, Form
 from ..ragged.layout import Layout
 from ..ragged.tensor import items_of, mark
+from .gather import Source, gather
 
-# Backward of an index fills a gradient as large as its source. To keep that linear, a smaller share of the rows than
-# this is taken from views, which all share one node of the graph.
-_LEAST_SHARE = 16
-_FEW = 2  # rows from one batch, for which a stack of views is cheaper than an index
+_FEW = 2  # a gather pays if it takes less than one in so many rows
 
 
 class Batch:
@@ -27,16 +26,30 @@ class Batch:
 
     def __init__(self, tensor: torch.Tensor, size: int | None) -> None:
         self.tensor, self.size = tensor, size
+        self.is_dense = size is not None and type(tensor) is not RaggedTensor
         self.source = tensor  # what a snapshot was taken of
         self._last: tuple[Any, Batch] | None = None
+        self._some_rows: dict[int, torch.Tensor] = {}
 
     @functools.cached_property
     def rows(self) -> Sequence[torch.Tensor]:
         with torch.enable_grad():
             return items_of(self.tensor) if type(self.tensor) is RaggedTensor else self.tensor.unbind()
 
+    @functools.cached_property
+    def gathered_from(self) -> Source:
+        return Source(self.tensor)
+
     def row(self, number: int) -> torch.Tensor:
-        return self.tensor if self.size is None else self.rows[number]
+        if self.size is None:
+            return self.tensor
+        return self._some_rows[number] if number in self._some_rows else self.rows[number]
+
+    def expect(self, rows: list[int]) -> None:
+        """Only these rows will be asked for. Views of all the others would each cost a gradient of zeros."""
+        if self.is_dense and "rows" not in vars(self) and _FEW * len(rows) < (self.size or 0):
+            with torch.enable_grad():
+                self._some_rows = dict(zip(rows, gather([self.gathered_from], [rows], None).unbind(), strict=True))
 
     @functools.cached_property
     def entries(self) -> tuple[Batch, list[int]] | None:
@@ -59,15 +72,12 @@ class Batch:
         if self._last and self._last[0] == rows:
             return self._last[1]
         x = self.tensor
-        if type(x) is RaggedTensor or not self.is_indexed(len(rows)):
+        if type(x) is RaggedTensor:
             found = joined([self.rows[row] for row in rows])
         else:
-            found = Batch(x.index_select(0, on_device(np.array(rows), x.device)), len(rows))
+            found = Batch(gather([self.gathered_from], [rows], None), len(rows))
         self._last = None if x.requires_grad else (rows, found)
         return found
-
-    def is_indexed(self, count: int) -> bool:
-        return count * _LEAST_SHARE >= (self.size or 0) or not self.tensor.requires_grad
 
 
 Row = tuple[Batch, int]
@@ -96,28 +106,19 @@ def gathered(column: Column, is_uniform: bool) -> Batch:
         return first
     if not is_uniform:
         return joined([batch.row(row) for batch, row in column])
-    sources: dict[Batch, list[int]] = {}
+    places: dict[Batch | None, list[int]] = defaultdict(list)  # None for rows that are tensors of their own
     for place, (batch, _) in enumerate(column):
-        sources.setdefault(batch, []).append(place)
-    parts, order, loose = [], [], []
-    for batch, places in sources.items():
-        if (
-            batch.size is None
-            or len(places) <= _FEW
-            or type(batch.tensor) is RaggedTensor
-            or not batch.is_indexed(len(places))
-        ):
-            loose += places
-        else:
-            parts.append(batch.take([column[place][1] for place in places]).tensor)
-            order += places
+        places[batch if batch.is_dense else None].append(place)
+    loose = places.pop(None, [])
+    sources = [batch.gathered_from for batch in places if batch]
+    rows = [[column[place][1] for place in each] for each in places.values()]
     if loose:
-        loose.sort()
-        parts.append(torch.stack([column[place][0].row(column[place][1]) for place in loose]))
-    found, order = parts[0] if len(parts) == 1 else torch.cat(parts), order + loose
-    if order != list(range(len(order))):
-        found = found.index_select(0, on_device(np.argsort(order), found.device))
-    return Batch(found, len(column))
+        stacked = torch.stack([column[place][0].row(column[place][1]) for place in loose])
+        if not sources:
+            return Batch(stacked, len(column))
+        sources, rows = [*sources, Source(stacked)], [*rows, list(range(len(loose)))]
+    order = [place for each in (*places.values(), loose) for place in each]
+    return Batch(gather(sources, rows, None if order == sorted(order) else order), len(column))
 
 
 def ragged_dims(shapes: Integers) -> list[int]:

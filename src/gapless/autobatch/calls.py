@@ -98,7 +98,8 @@ class Call:
                 self._infer()  # what fails here runs at once, and so raises its own error at the user's line
         self.metas = tuple(output.meta for output in self.outputs)
         self.shapes = tuple(meta.shape for meta in self.inputs + self.metas)
-        self.is_view = any(output.alias is not None for output in self.outputs)
+        self.aliases = tuple(output.alias for output in self.outputs)
+        self.is_view = any(alias is not None for alias in self.aliases)
 
     def bound(self, operands: Sequence[Any]) -> tuple[Any, Any]:
         def bind(leaf: Any) -> Any:
@@ -152,13 +153,28 @@ class Call:
         if not operands[0].is_meta:
             with torch.random.fork_rng(devices=[]):
                 return self.op(*args, **kwargs)
-        if self.op is F.multi_head_attention_forward and not kwargs["need_weights"]:  # its many steps are slow too
-            tracked = self.state[0] and any(x.requires_grad for x in operands)
+        tracked = self.state[0] and any(x.requires_grad for x in operands)
+        # Attention takes milliseconds on meta tensors, and meets new pairs of lengths in every batch.
+        if self.op is F.multi_head_attention_forward and not kwargs["need_weights"]:
             return args[0].new_empty(args[0].shape, requires_grad=tracked), None
+        if self.op is F.scaled_dot_product_attention and _is_plain_attention(args, operands):
+            return args[0].new_empty((*args[0].shape[:-1], args[2].size(-1)), requires_grad=tracked)
         if self.op in (torch.Tensor.to, torch.Tensor.cpu):  # the device stays: see `_moves`
             args, kwargs = mapped(lambda a: "meta" if isinstance(a, str | torch.device) else a, (args, kwargs))
             return torch.Tensor.to(*args, **kwargs)
         return self.op(*args, **kwargs)
+
+
+def _is_plain_attention(args: Sequence[Any], operands: list[torch.Tensor]) -> bool:
+    """Whether it has no mask, and a query, key and value that fit with no broadcast."""
+    if len(operands) != 3 or len(args) < 3 or len({(x.dim(), x.shape[:-2], x.dtype) for x in operands}) > 1:
+        return False
+    query, key, value = operands
+    return (
+        query.dim() > 1
+        and query.is_floating_point()
+        and (key.size(-1), key.size(-2)) == (query.size(-1), value.size(-2))
+    )
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..ragged.dispatch import Op
 from ..torch_private import without_torch_function
-from .calls import Call, Kind, Meta, State
+from .calls import Call, Meta, State
 from .graph import Program, Step
 from .rules import signature_of
 
@@ -29,19 +29,23 @@ def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, 
 
 def resized(program: Program, inputs: list[Meta]) -> Program | None:
     """The same steps on inputs of other sizes. None if one of them would then fail, or do something else in kind."""
-    metas, steps = list(inputs), []
-    for old, operands in program.steps:
-        given = tuple([metas[n] if type(n) is int else meta for n, meta in zip(operands, old.inputs, strict=True)])
-        call = old.siblings.get(given)
-        if call is None:
-            call = find(old.op, *old.bound([meta.blank for meta in given]), given, old.state, old.constants)
-        if call.kind is not Kind.DEFERRED or call.signature is not old.signature:
-            return None
-        steps.append(Step(call, operands))
-        metas += call.metas
-    views = _roots(steps, len(inputs))
-    if len({views[n] for n in program.results} - set(range(len(inputs)))) < len(program.results):
-        return None  # results would share memory, with each other or with an input
+    metas, steps, aliases_differ = list(inputs), [], False
+    for step in program.steps:
+        old, operands = step
+        given = tuple([metas[n] if type(n) is int else old.inputs[at] for at, n in enumerate(operands)])
+        if given != old.inputs:
+            call = old.siblings.get(given)
+            if call is None:
+                call = find(old.op, *old.bound([meta.blank for meta in given]), given, old.state, old.constants)
+            if call.signature is not old.signature or call.kind is not old.kind:
+                return None
+            step, aliases_differ = Step(call, operands), aliases_differ or call.aliases != old.aliases
+        steps.append(step)
+        metas += step.call.metas
+    if aliases_differ:
+        views = _roots(steps, len(inputs))
+        if len({views[n] for n in program.results} - set(range(len(inputs)))) < len(program.results):
+            return None  # results would share memory, with each other or with an input
     return Program(steps, program.results, [metas[n] for n in program.results], program.signature)
 
 
@@ -49,7 +53,7 @@ def _roots(steps: list[Step], inputs: int) -> list[int]:
     """For each input and output, the first that has its memory. A tensor that the program holds counts as an input."""
     roots = list(range(inputs))
     for call, operands in steps:
-        for output in call.outputs:
-            parent = None if output.alias is None else operands[output.alias]
+        for alias in call.aliases:
+            parent = None if alias is None else operands[alias]
             roots.append(len(roots) if parent is None else roots[parent] if type(parent) is int else 0)
     return roots

@@ -19,6 +19,7 @@ from .rules import RULES, Each, Group, Unbatchable, first_dim_index, promotes_di
 
 _KINDS = 3  # of last dims, up to which they are taken for different features, not for lengths
 _LARGE = 4096  # elements: a tensor this large that many calls use is a weight, and is not worth copying for each
+_LONG_RUN = 8  # items
 _Failure = (Unbatchable, RuntimeError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
 
 
@@ -28,21 +29,22 @@ class Executor:
 
     def run(self, nodes: list[Node]) -> None:
         programs = [node.program for node in nodes]
-        first, size, is_uniform = programs[0], len(nodes), len(set(programs)) == 1
+        first, size, distinct = programs[0], len(nodes), set(programs)
         columns: list[Column | None] = [
             _column([node.inputs[n] for node in nodes]) for n in range(len(nodes[0].inputs))
         ]
         last_uses = {n: at for at, step in enumerate(first.steps) for n in step.operands if type(n) is int}
         last_uses |= dict.fromkeys(first.results, -1)
         for at, step in enumerate(first.steps):
-            calls = [step.call] * size if is_uniform else [program.steps[at].call for program in programs]
+            calls = [step.call] * size if len(distinct) == 1 else [program.steps[at].call for program in programs]
             operands: list[Any] = []
             for place, operand in enumerate(step.operands):
-                if type(operand) is int:
+                if isinstance(operand, int):
                     operands.append(columns[operand])
                 else:
-                    held: Any = [p.steps[at].operands[place] for p in (programs[:1] if is_uniform else programs)]
-                    operands.append(Batch(held[0], None) if is_uniform else [(Batch(x, None), 0) for x in held])
+                    is_shared = all(other.steps[at].operands[place] is operand for other in distinct)
+                    held: Any = () if is_shared else [program.steps[at].operands[place] for program in programs]
+                    operands.append(Batch(operand, None) if is_shared else [(Batch(x, None), 0) for x in held])
             with self._entered(step.call.state):
                 columns += self._step(nodes, calls, operands)
             for place, operand in enumerate(step.operands):
@@ -70,6 +72,8 @@ class Executor:
         for column, meta in zip(operands, call.inputs, strict=True):
             if _holds_weights(column, meta.blank.numel()):
                 return self._in_parts(nodes, calls, operands, lambda n, rows=column: id(rows[n][0].tensor))  # type: ignore[misc]
+        if _is_in_long_runs(operands[0]):
+            return self._in_parts(nodes, calls, operands, lambda n: id(operands[0][n][0]))  # type: ignore[index]
         rule, reason = RULES.get(call.op), "it has no batched rule"
         is_alike = len(shapes) == 1 and (len(distinct) == 1 or len({each.constants for each in distinct}) == 1)
         if rule or is_alike:
@@ -162,6 +166,14 @@ def _holds_weights(column: Column, elements: int) -> bool:
     if isinstance(column, Batch) or elements < _LARGE or any(batch.size is not None for batch, _ in column):
         return False
     return 1 < len({id(batch.tensor) for batch, _ in column}) <= len(column) // 2
+
+
+def _is_in_long_runs(column: Column) -> bool:
+    """Whether it is all of a few ragged batches. A call on each costs less than packing their items again."""
+    if isinstance(column, Batch) or type(column[0][0].tensor) is not RaggedTensor:
+        return False
+    sizes = [batch.size or 1 for batch in {batch for batch, _ in column}]
+    return len(sizes) > 1 and min(sizes) >= _LONG_RUN and sum(sizes) == len(column)
 
 
 def _entries(calls: list[Call], column: Column) -> Column | None:

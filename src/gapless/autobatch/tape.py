@@ -3,6 +3,7 @@
 import gc
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..torch_private import storage_id
 from .batches import Batch
 from .calls import meta_of
 from .execute import Executor
-from .graph import Lazy, Node, Signature, make_real
+from .graph import Lazy, Node, Signature, located, make_real
 from .report import MapReport
 from .schedule import groups
 
@@ -89,7 +90,13 @@ class Tape:
         """Every lazy tensor that anything still holds becomes a plain one, so results need no unwrapping."""
         self.flush()
         start = time.perf_counter()
-        for lazy in self.living():
-            if type(lazy) is Lazy and (isinstance(lazy._value, Batch) or lazy._value[0].columns is not None):
+        ready = [x for x in self.living() if isinstance(x._value, Batch) or x._value[0].columns is not None]
+        wanted: dict[Batch, list[int]] = defaultdict(list)
+        for batch, row in (located(lazy._value) for lazy in ready if not lazy._origin):
+            wanted[batch].append(row)
+        for batch, rows in wanted.items():
+            batch.expect(rows)
+        for lazy in ready:
+            if type(lazy) is Lazy:
                 make_real(lazy)
         self.report.running += time.perf_counter() - start

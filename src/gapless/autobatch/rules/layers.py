@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...kernels import tokenwise
 from ...kernels.devices import on_device
 from ...kernels.operator import PER_TOKEN, PER_TOKEN_OF_ALL
 from ...ragged import RaggedTensor
@@ -20,7 +21,7 @@ from .table import Each, Group, require, require_shared, rule
 def on_last_dims(op: Op, group: Group, x: Any, *args: Any, **kwargs: Any) -> Any:
     require_shared(*args, *kwargs.values())
     require(not kwargs.get("scale_grad_by_freq"), "its gradient counts the words in each call")
-    return op(x.tensor, *args, **kwargs)
+    return (tokenwise.linear if op is F.linear else op)(x.tensor, *args, **kwargs)
 
 
 rule(*PER_TOKEN_OF_ALL)(pointwise)

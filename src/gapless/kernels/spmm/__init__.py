@@ -14,6 +14,7 @@ from ..devices import has_kernels, needs_reference, on_device, on_gpu, queue_of
 from ..operator import FLOATS, cast_as_autocast, per_token
 from . import cpu, operators, reference
 from .cost import MOST_COMPACT_DENSITY, prefers_dense
+from .cpu.full import FULL_TOKENS
 from .pattern import Pattern
 from .reference import ACTIVATIONS
 from .window import Window
@@ -74,7 +75,7 @@ def sparse_linear(
     """`activation(F.linear(x, matrix, bias))`"""
     if _is_plain_call(x, values, pattern, bias) and (activation is None or x.dtype != torch.float64):
         tokens, full = x.numel() // pattern.columns, values.numel() > pattern.count
-        if full and tokens <= cpu.FULL_TOKENS and x.dtype == torch.float32:
+        if full and tokens <= FULL_TOKENS and x.dtype == torch.float32:
             return cpu.linear(x, values, bias, pattern, activation)
         if not _runs_dense(x, tokens, values, pattern):
             return cpu.linear(x, compact(values, pattern) if full else values, bias, pattern, activation)

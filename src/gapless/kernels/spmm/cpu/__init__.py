@@ -13,7 +13,7 @@ from ..pattern import Pattern
 from ..plan import plan_of
 from ..window import Window
 from .few import sparse_product_of_few, sparse_product_of_one
-from .full import FULL_ROWS, FULL_TOKENS, full_product
+from .full import full_launch
 from .moves import REORDER_TASK, sparse_move, sparse_reorder
 from .product import sparse_product
 from .sampled import sparse_sampled
@@ -44,25 +44,21 @@ def linear(
 ) -> torch.Tensor:
     """`x` is `(..., columns)`. `values`, `bias` and the memory of `out` are contiguous.
 
-    For up to `FULL_TOKENS` tokens, the values may include the zeros.
+    For up to `full.FULL_TOKENS` tokens, the values may include the zeros.
     """
     shape, dtype, stride = x.shape[:-1], x.dtype, pattern.columns
     tokens, full = math.prod(shape), values.numel() > pattern.count
     if not x.is_contiguous():
         x = unit_stride(x.reshape(tokens, stride))
         stride = x.stride(0)
-    key, make = (tokens, stride, dtype, activation), _full_launch if full else _linear_launch
-    launch = pattern.remember((key, full, torch.get_num_threads()), lambda: make(pattern, *key))
+    key = tokens, stride, dtype, activation
+    launch = pattern.remember(
+        (key, full, torch.get_num_threads()),
+        lambda: full_launch(pattern.shape, *key) if full else _linear_launch(pattern, *key),
+    )
     out = new_result((*shape, pattern.rows), dtype) if out is None else out
     launch(x.float() if tokens == 1 and dtype.itemsize < 4 and not full else x, values, bias, out)
     return out
-
-
-def _full_launch(pattern: Pattern, tokens: int, stride: int, dtype: torch.dtype, activation: str | None) -> Launch:
-    assert tokens <= FULL_TOKENS
-    sizes = {"rows": pattern.rows, "columns": pattern.columns, "tokens": tokens, "x_stride": stride}
-    work = pattern.rows * pattern.columns * tokens
-    return Launch(full_product(dtype, activation), -(-pattern.rows // FULL_ROWS), work, _CHANGING, **sizes)
 
 
 def _linear_launch(pattern: Pattern, tokens: int, stride: int, dtype: torch.dtype, activation: str | None) -> Launch:

@@ -2,13 +2,21 @@
 
 import torch
 
-from ....jit import Builder, Value, kernel, minimum, routine
+from ....jit import Builder, Launch, Value, kernel, minimum, routine
 from ....jit.tiles import Matrix, new_tile
 from .panels import ACTIVATIONS
 from .product import bias_of
 
 FULL_ROWS, FULL_TOKENS = 48, 64  # of a task, and the most that the kernel takes
 _TOKENS = 4  # of a register tile
+
+
+def full_launch(shape: tuple[int, int], tokens: int, stride: int, dtype: torch.dtype, activation: str | None) -> Launch:
+    """It takes x, the values, the bias and the result."""
+    assert tokens <= FULL_TOKENS
+    (rows, columns), code = shape, full_product(dtype, activation)
+    sizes = {"rows": rows, "columns": columns, "tokens": tokens, "x_stride": stride}
+    return Launch(code, -(-rows // FULL_ROWS), rows * columns * tokens, ("x", "values", "bias", "out"), **sizes)
 
 
 @kernel
