@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNEL_TESTS := tests/jit tests/kernels tests/equivariant tests/sparse/test_layers.py
+# Makes an environment that sees the main one's packages after its own.
+on_top = $(PYTHON) -m venv $(1) && $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CURDIR)/src', sep='\n')" \
+	> $$(echo $(1)/lib/python*/site-packages)/main.pth
 
-.PHONY: demo test test-potentials lint bench
+.PHONY: demo test test-potentials test-oldest test-install lint docs bench
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
@@ -21,12 +24,28 @@ test: lint
 test-potentials: $(VENV)/.has-dev
 	for package in sevenn==0.13.0 mace-torch==0.3.17 nequip==0.19.1; do \
 		home=$(VENV)/potentials/$${package%%=*}; \
-		$(PYTHON) -m venv $$home; \
-		$(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CURDIR)/src', sep='\n')" \
-			> $$(echo $$home/lib/python*/site-packages)/main.pth; \
+		$(call on_top,$$home); \
 		$$home/bin/python -m pip install --quiet $$(grep ^torch== constraints.txt) $$package || exit; \
 		$$home/bin/python -m pytest -q -rs -m "not interpreted and not gpu" tests/potentials tests/equivariant tests/adapters/test_e3nn.py || exit; \
 	done
+
+# The oldest torch that pyproject.toml declares, likewise.
+test-oldest: $(VENV)/.has-dev
+	$(call on_top,$(VENV)/oldest)
+	$(VENV)/oldest/bin/python -m pip install --quiet torch==2.11.0
+	OMP_WAIT_POLICY=passive $(VENV)/oldest/bin/python -m pytest -q -n auto -m "not slow and not interpreted and not gpu"
+
+# The committed tree, from a wheel and from a git URL, in an environment that has only the required dependencies.
+test-install: $(VENV)/.has-dev
+	home=$$(mktemp -d) && trap 'rm -rf $$home' EXIT && git clone --quiet . $$home/clone && \
+	$(BIN)/python -m build --outdir $$home $$home/clone > /dev/null && $(PYTHON) -m venv $$home/venv && cd $$home && \
+	for source in $$home/*.whl git+file://$$home/clone; do \
+		venv/bin/pip install --quiet --constraint clone/constraints.txt $$source && venv/bin/gapless demo && \
+		venv/bin/pip uninstall --quiet --yes gapless || exit; \
+	done
+
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

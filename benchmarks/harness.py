@@ -25,6 +25,7 @@ class Contender(NamedTuple):
 
     run: Callable[[], Any]
     outputs: Callable[[Any], Iterable[torch.Tensor]] | None = None
+    is_approximate: bool = False  # it works in a lower precision: its error is shown, and not held against it
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Figures:
     rounds: int = 0
     peak_bytes: int | None = None
     error: float | None = None  # against the first contender, in the norm of each output
+    is_approximate: bool = False
 
 
 Results = dict[str, Figures]
@@ -98,7 +100,8 @@ def measure(case: Case, device: str) -> Results:
         except Exception as error:
             figures.status = f"failed: {type(error).__name__}: {next(iter(str(error).splitlines()), '')[:80]}"
         else:
-            if figures.error is None or figures.error <= case.tolerance:
+            figures.is_approximate = contender.is_approximate
+            if figures.error is None or figures.error <= case.tolerance or contender.is_approximate:
                 runs[name] = contender.run
             else:
                 figures.status = f"wrong answer (error {figures.error:.1e})"

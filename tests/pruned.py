@@ -48,3 +48,15 @@ def assert_matches_dense(sparse, dense, *inputs, call=nn.Module.__call__, **tole
         if name.endswith("_values") and (grad := results[1][2][name.removesuffix("_values")]) is not None:
             grad *= dense.get_parameter(name.removesuffix("_values")) != 0
     assert_close(*results, **tolerances)
+
+
+def tiny_bert():
+    """A classifier whose encoder is 80% zeros."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(vocab_size=20, initializer_range=0.2, **sizes)
+    )
+    with_zeros(model.bert.encoder)
+    return model

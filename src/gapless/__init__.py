@@ -1,24 +1,26 @@
 """Never compute on zeros. The names here, in `sparse` and in `equivariant` are the public API."""
 
-from . import equivariant, sparse
-from .adapters import accelerate
-from .autobatch import MapReport, map
-from .kernels.devices import SlowPathWarning
-from .ragged import RaggedTensor, TokenBatchSampler, collate, from_packed, from_padded, pack, register_collate
+import gc as _gc
+
+# The new objects would set off a full collection, which takes longer over torch's heap than all of these imports.
+_collects = _gc.isenabled()
+_gc.disable()
+try:
+    from . import equivariant, sparse
+    from .adapters import AccelerateReport, accelerate, register_adapter, restore
+    from .autobatch import MapReport, map
+    from .kernels.devices import SlowPathWarning
+    from .measure.inspection import Inspection
+    from .measure.waste import inspect
+    from .ragged import RaggedTensor, TokenBatchSampler, from_packed, from_padded, pack, register_rule
+    from .ragged.collate import collate, register_collate
+finally:
+    if _collects:
+        _gc.enable()
 
 __version__ = "0.1.0"
 __all__ = [
-    "MapReport",
-    "RaggedTensor",
-    "SlowPathWarning",
-    "TokenBatchSampler",
-    "accelerate",
-    "collate",
-    "equivariant",
-    "from_packed",
-    "from_padded",
-    "map",
-    "pack",
-    "register_collate",
-    "sparse",
-]
+    "AccelerateReport", "Inspection", "MapReport", "RaggedTensor", "SlowPathWarning", "TokenBatchSampler", "accelerate",
+    "collate", "equivariant", "from_packed", "from_padded", "inspect", "map", "pack", "register_adapter",
+    "register_collate", "register_rule", "restore", "sparse",
+]  # fmt: skip

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch._functorch import eager_transforms, vmap
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.data._utils import collate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,6 +36,8 @@ is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 default_collate_fn_map = collate.default_collate_fn_map
 # `tree_map_only(kind, change, tree)`: the same containers, with each leaf of that type changed.
 tree_map_only = _pytree.tree_map_only
+# The documented way to see every op, in a private module.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
 extension_path: str = torch._C.__file__
 
@@ -195,6 +197,13 @@ def forget_pruning(module: torch.nn.Module, name: str) -> None:
         del hooks[key]
     del vars(module)[name], module._buffers[f"{name}_mask"]
     module._parameters = {name: parameters.pop(f"{name}_orig")} | parameters
+
+
+def forget_load_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
+    """Removes a hook that runs after `load_state_dict`. Its handle would not survive a copy of the module."""
+    hooks = module._load_state_dict_post_hooks
+    for key in [key for key, each in hooks.items() if each is hook]:
+        del hooks[key]
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -58,11 +58,15 @@ def assert_same_potential(stock, evaluate, edges, tolerance):
     assert list(gl.accelerate(model).state_dict()) == list(state)
     model.load_state_dict(state)
     torch.save(gl.accelerate(model), file := io.BytesIO())
-    for twin in (model, copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+    loaded, restored = (torch.load(io.BytesIO(file.getvalue()), weights_only=False) for _ in range(2))
+    assert list(gl.restore(restored).state_dict()) == list(state)
+    torch.save(restored, file := io.BytesIO())
+    assert b"gapless" not in file.getvalue()
+    for twin in (model, copy.deepcopy(model), loaded, restored):
         for ours, theirs in zip(results(twin), expected, strict=True):
             assert_near(ours, theirs, tolerance)
     products = [m for m in stock.modules() if hasattr(m, "irreps_in2") and not getattr(m, "shared_weights", True)]
-    for twin, stores_messages in ((stock, True), (model, False)):
+    for twin, stores_messages in ((stock, True), (model, False), (restored, True)):
         with Widths(edges) as widths:
             evaluate(twin)
         assert (max(product.irreps_out.dim for product in products) in widths.found) == stores_messages

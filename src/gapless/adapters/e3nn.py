@@ -5,7 +5,6 @@ Saved models name `convolve` and `radial_layer`, so they must stay here.
 
 import functools
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +15,9 @@ from ..equivariant.product import runner_from_e3nn
 from ..equivariant.radial import tall_product
 from ..equivariant.runner import RUNNER, Runner
 from ..kernels.devices import has_kernels
+from .report import Log
+
+FUSED = "its convolution is one kernel, which stores nothing for each edge"
 
 
 def instances(model: nn.Module, module: str, name: str) -> Iterator[Any]:
@@ -24,16 +26,48 @@ def instances(model: nn.Module, module: str, name: str) -> Iterator[Any]:
     return iter([part for part in model.modules() if isinstance(part, kind)])
 
 
-def adapt(model: nn.Module) -> int:
-    """Returns how many of the model's products then run on gapless's kernels."""
-    products = list(instances(model, "e3nn.o3", "TensorProduct"))
-    for product in products:
-        if not is_adapted(product):
-            try:
+def adapt(model: nn.Module, log: Log) -> None:
+    for product in instances(model, "e3nn.o3", "TensorProduct"):
+        try:
+            if not is_adapted(product):
                 _replace_runner(product)
-            except ValueError as reason:
-                warnings.warn(f"gapless left {product} as it was: {reason}", stacklevel=3)
-    return sum(map(is_adapted, products))
+        except ValueError as reason:
+            log.skipped(product, str(reason).rstrip("."), str(product))
+        else:
+            log.changed(product, "the tensor product skips its zero coefficients")
+
+
+def restore(model: nn.Module) -> None:
+    """e3nn writes each product's code again, and that gets the coefficients which the product has now."""
+    for product in filter(is_adapted, instances(model, "e3nn.o3", "TensorProduct")):
+        paths = [(*path[:5], path.path_weight**2) for path in product.instructions]
+        options = {
+            "irrep_normalization": "none",
+            "path_normalization": "none",
+            "shared_weights": product.shared_weights,
+        }
+        irreps, held = (
+            (product.irreps_in1, product.irreps_in2, product.irreps_out),
+            getattr(product, RUNNER).state_dict(),
+        )
+        twin = sys.modules["e3nn.o3"].TensorProduct(*irreps, paths, internal_weights=False, **options)
+        stock = getattr(twin, RUNNER).to(next(iter(held.values()), product.output_mask.float()))
+        stock.load_state_dict(held, strict=False)
+        setattr(product, RUNNER, stock.train(product.training))
+        product.__codegen__ = [*product.__codegen__, *[RUNNER] * (RUNNER in twin.__codegen__)]
+    unpatch(model, radial_layer)
+
+
+def unpatch(model: nn.Module, function: Any) -> list[Any]:
+    """Gives their own `forward` back to the modules that have this function for one, and returns those."""
+    found = [module for module in model.modules() if is_patched(module, function)]
+    for module in found:
+        del module.forward
+    return found
+
+
+def is_patched(module: nn.Module, function: Any) -> bool:
+    return getattr(vars(module).get("forward"), "func", None) is function
 
 
 def is_adapted(product: Any) -> bool:

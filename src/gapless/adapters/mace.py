@@ -10,23 +10,40 @@ from torch import nn
 from ..equivariant.symmetric import symmetric_text
 from ..kernels.contraction import contract
 from ..kernels.devices import has_kernels
-from .e3nn import adapt_radial, convolve, instances, is_adapted
+from ..torch_private import forget_load_hook
+from .e3nn import FUSED, adapt_radial, convolve, instances, is_adapted, is_patched, unpatch
+from .report import Log
 
 _FUSED = "conv_fusion"  # a block that has this attribute hands its product the nodes and the edge index
 
 
-def adapt(model: nn.Module) -> None:
+def adapt(model: nn.Module, log: Log) -> None:
     for block in instances(model, "mace.modules.blocks", "InteractionBlock"):
         if _can_fuse(block) and not hasattr(block, _FUSED) and is_adapted(getattr(block, "conv_tp", None)):
             setattr(block, _FUSED, True)
             block.conv_tp.forward = functools.partial(convolve_edges, block.conv_tp)
             adapt_radial(block)
+        if is_patched(getattr(block, "conv_tp", block), convolve_edges):
+            log.changed(block, FUSED)
+        else:
+            log.skipped(block, "it has no hook for a fused convolution, or uses that itself")
     for layer in instances(model, "mace.modules.symmetric_contraction", "SymmetricContraction"):
         stock = type(layer).forward.__qualname__ == "SymmetricContraction.forward" and "forward" not in vars(layer)
         if stock and len(layer.contractions) and all(map(has_kernels, layer.parameters())):
             lower(layer)
             layer.register_load_state_dict_post_hook(lower)
             layer.forward = functools.partial(contract_symmetrically, layer)
+        if is_patched(layer, contract_symmetrically):
+            log.changed(layer, "the symmetric contraction skips its zero coefficients")
+
+
+def restore(model: nn.Module) -> None:
+    for block in instances(model, "mace.modules.blocks", "InteractionBlock"):
+        if unpatch(block, convolve_edges):
+            delattr(block, _FUSED)
+    for layer in unpatch(model, contract_symmetrically):
+        del layer._gapless_text
+        forget_load_hook(layer, lower)
 
 
 def _can_fuse(block: Any) -> bool:

@@ -7,19 +7,26 @@ import torch
 from torch import nn
 
 from ..equivariant.radial import tall_product
-from .e3nn import convolve, instances, is_adapted
+from .e3nn import FUSED, convolve, instances, is_adapted, unpatch
+from .report import Log
 
 _MODULE, _CLASS = "nequip.nn._tp_scatter_base", "TensorProductScatter"
 
 
-def adapt(model: nn.Module) -> None:
+def adapt(model: nn.Module, log: Log) -> None:
     for layer in instances(model, _MODULE, _CLASS):
         if type(layer).forward.__qualname__ == f"{_CLASS}.forward" and is_adapted(layer.tp):
             layer.forward = functools.partial(forward, layer)
+            log.changed(layer, FUSED)
     for block in instances(model, "nequip.nn.interaction_block", "InteractionBlock"):
         for layer in instances(block, "nequip.nn.mlp", "ScalarLinearLayer"):
             if layer.bias is None and layer.weight.is_cpu:
                 vars(layer).setdefault("forward", functools.partial(radial_layer, layer))
+
+
+def restore(model: nn.Module) -> None:
+    unpatch(model, forward)
+    unpatch(model, radial_layer)
 
 
 def radial_layer(layer: Any, input: torch.Tensor) -> torch.Tensor:

@@ -15,10 +15,32 @@ from torch import nn
 from ..kernels.devices import warn_once
 from ..ragged import RaggedTensor
 from .padded_call import DECODER_PER_TOKEN, IGNORED, MASKS, PER_TOKEN, Arguments, Declined, Route, call_packed
+from .report import Log
 from .trial import Padding, Unsupported, fault, quietly, sample_for
 
 _FLAGS = ("use_cache", "return_dict", "output_hidden_states", "num_items_in_batch")
 _KNOWN = frozenset((*PER_TOKEN, *DECODER_PER_TOKEN, *MASKS, *_FLAGS, "labels"))
+
+
+def adapt(model: nn.Module, log: Log) -> None:
+    for part in find(model):
+        try:
+            _pack(part)
+        except Unsupported as reason:
+            whole, padding = (
+                type(part).__name__,
+                f"the padding of {type(part).__name__}" if takes_padding(part) else None,
+            )
+            log.skipped(part, str(reason), padding if log.report.changed else whole)
+        else:
+            log.changed(part, "a padded call runs on the real tokens alone")
+
+
+def restore(model: nn.Module) -> None:
+    for part in find(model):
+        for layer in _wrappers(part.forward):
+            if isinstance(layer, PackedForward):
+                layer.leave()
 
 
 def find(model: nn.Module) -> Iterator[nn.Module]:
@@ -35,9 +57,11 @@ def takes_padding(model: nn.Module) -> bool:
     return {"input_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys()
 
 
-def adapt(model: Any) -> None:
-    if any(isinstance(layer, PackedForward) for layer in _wrappers(model.forward)):
-        return
+def _pack(model: Any) -> None:
+    for layer in _wrappers(model.forward):
+        if isinstance(layer, PackedForward):
+            layer.is_on = True
+            return
     if not takes_padding(model):
         raise Unsupported("it takes no input_ids with an attention_mask. Pass it a batch from gapless.pack")
     forward = PackedForward(model)
@@ -48,6 +72,8 @@ def adapt(model: Any) -> None:
 
 class PackedForward:
     """Stands in for a model's `forward`. A hook would not do: PEFT and others call `forward` directly."""
+
+    is_on = True
 
     def __init__(self, model: Any) -> None:
         self._model, self._patched = model, vars(model).get("forward")
@@ -63,12 +89,20 @@ class PackedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = zip(inspect.signature(self.__wrapped__).parameters, args, strict=False) if args else ()
         arguments = {name: value for name, value in (*named, *kwargs.items()) if value is not None}
-        if not torch.compiler.is_compiling() and self._has_padding(arguments):
+        if self.is_on and not torch.compiler.is_compiling() and self._has_padding(arguments):
             try:
                 return call_packed(self.__wrapped__, arguments, *self._plan(arguments))
             except Declined as reason:
                 warn_once(f"gapless runs this call padded: {reason}.")
         return self.__wrapped__(*args, **kwargs)
+
+    def leave(self) -> None:
+        """Where something else has wrapped it since, it can only pass calls on."""
+        self.is_on = False
+        if vars(self._model).get("forward") is self:
+            del self._model.forward
+            if self._patched:
+                self._model.forward = self._patched
 
     def study(self) -> None:
         """Finds a route for each kind of padding. Right padding must have one."""

@@ -4,31 +4,44 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from rich.console import Console
 
-from . import prune
+from ..measure.inspection import shown
+from . import inspect, prune
 from .demo import demo
 from .doctor import doctor
+from .tour import PARTS, tour
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, shown(f"{self.prog}: {message}. See `{self.prog} --help`.") + "\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="gapless", description="Never compute on zeros.")
+    parser = _Parser(prog="gapless", description="Never compute on zeros.")
     commands = parser.add_subparsers(dest="command", required=True)
     demo_parser = commands.add_parser("demo", help="train a Transformer on text, padded and ragged side by side")
-    demo_parser.add_argument(
+    choice = demo_parser.add_mutually_exclusive_group()
+    choice.add_argument(
         "text_file", nargs="?", type=Path, metavar="TEXT_FILE", help="one example a line (default: Python's own manual)"
     )
+    choice.add_argument("--part", choices=[*PARTS, "all"], help="a short run of this part instead")
     commands.add_parser("doctor", help="show the target, threads, back ends and cache, and check the kernels")
+    inspect.add_arguments(commands.add_parser("inspect", help="show what a Hugging Face model spends on zeros"))
     prune.add_arguments(commands.add_parser("prune", help="prune a Hugging Face model, measure it and save it"))
     arguments = parser.parse_args(argv)
     console = Console(markup=False, highlight=False, emoji=False)
     try:
-        if arguments.command == "prune":
-            return prune.prune(console, arguments)
-        return demo(console, arguments.text_file) if arguments.command == "demo" else doctor(console)
+        if arguments.command == "demo":
+            return tour(console, arguments.part) if arguments.part else demo(console, arguments.text_file)
+        if arguments.command == "doctor":
+            return doctor(console)
+        return (prune.prune if arguments.command == "prune" else inspect.inspect)(console, arguments)
     except (OSError, ValueError, ImportError) as error:
-        print(f"gapless: {error}", file=sys.stderr)
+        print(shown(f"gapless: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -2,7 +2,6 @@
 
 import copy
 import random
-import re
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,8 +16,9 @@ from torch import nn
 
 from ..jit import current_target, loaded_kernels
 from ..measure import peak_bytes, seconds
+from ..measure.inspection import shown
 from ..ragged import pack
-from .text import read_lines
+from .text import manual_paragraphs, read_lines
 
 _STEPS, _BATCH, _SECONDS = 8, 32, 25  # a slow machine stops early, to stay under a minute
 _WORDS, _LONGEST, _WIDTH = 2000, 256, 256
@@ -72,12 +72,13 @@ class Run:
 
 
 def demo(console: Console, path: Path | None) -> int:
-    lines = read_lines(path) if path else _manual_paragraphs()
+    lines = read_lines(path) if path else manual_paragraphs()
     current_target()  # a bad GAPLESS_CPU fails here, before any work
     examples, rng = _encode(lines), random.Random(0)
     batches = [rng.sample(examples, min(_BATCH, len(examples))) for _ in range(_STEPS)]
     console.print(
-        f"Training a 2-layer Transformer on {len(lines):,} examples from {path or 'the Python manual'}.", soft_wrap=True
+        shown(f"Training a 2-layer Transformer on {len(lines):,} examples from {path or 'the Python manual'}."),
+        soft_wrap=True,
     )
     torch.manual_seed(0)
     model = LanguageModel()
@@ -125,14 +126,6 @@ def demo(console: Console, path: Path | None) -> int:
             "the padded and the ragged run disagree. Please report this with the output of `gapless doctor`."
         )
     return 0
-
-
-def _manual_paragraphs() -> list[str]:
-    try:
-        from pydoc_data.topics import topics
-    except ImportError:
-        raise ValueError("this Python was built without its manual. Give a text file: gapless demo FILE.") from None
-    return [text for topic in topics.values() for text in re.split(r"\n\s*\n", topic) if text.strip()]
 
 
 def _encode(lines: list[str]) -> list[torch.Tensor]:

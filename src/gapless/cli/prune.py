@@ -1,7 +1,6 @@
 """`gapless prune`: prunes a Hugging Face model by magnitude, measures what that did, and saves it."""
 
 import argparse
-import contextlib
 import copy
 import os
 import re
@@ -16,17 +15,18 @@ from rich.table import Table
 
 from .. import sparse
 from ..measure import interleave
-from ..sparse.pretrained import WEIGHTS_FILE, architecture, transformers
+from ..sparse.pretrained import WEIGHTS_FILE
 from ..sparse.sites import weights_of
+from .models import add_model_arguments, first_line, open_model, random_images
 
 _TEXT = (
     "The river had risen overnight, so the ferry stayed in port and we spent a slow, happy day reading by the stove. "
 )
-_TOKENS, _IMAGE_SIDE = 128, 224
+_TOKENS = 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, with safetensors weights")
+    add_model_arguments(parser)
     parser.add_argument("--sparsity", type=float, required=True, help="the share of each layer to remove, such as 0.9")
     parser.add_argument("--block", type=_block, default=(1, 1), help="remove blocks of OUTPUTSxINPUTS, such as 4x1")
     parser.add_argument("--exclude", action="append", default=[], metavar="NAME", help="a module to leave dense")
@@ -40,7 +40,7 @@ def prune(console: Console, arguments: argparse.Namespace) -> int:
         raise ValueError(f"--sparsity is a share from 0 to 1, such as 0.9, not {arguments.sparsity}.")
     if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not arguments.force)):
         raise ValueError(f"{out} already exists. Choose another{', or pass --force' if out.is_dir() else ''}.")
-    dense, processor = _open(name)
+    dense, processor = open_model(name, arguments.allow_pickle)
     model = copy.deepcopy(dense)
     heads = [child for child in model.children() if model.base_model not in (model, child)]
     sparse.prune(model, arguments.sparsity, arguments.block, exclude=[*heads, *arguments.exclude])
@@ -65,29 +65,6 @@ def _block(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _open(name: str) -> tuple[Any, Any]:
-    """The model, and its tokenizer or image processor if it has one. Nothing is unpickled, and no remote code runs."""
-    library = transformers()
-    library.logging.set_verbosity_error()
-    library.logging.disable_progress_bar()
-    if (Path(name) / WEIGHTS_FILE).is_file():
-        model = sparse.from_pretrained(name)
-    else:
-        try:
-            config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            model = architecture(config).from_pretrained(name, use_safetensors=True).eval()
-        except Exception as error:  # the hub, JSON and safetensors each have their own
-            raise ValueError(
-                f"can't open the model {name}: {next(iter(str(error).strip().splitlines()), '')}"
-            ) from None
-    with contextlib.suppress(OSError, ValueError, ImportError, TypeError):
-        processor = library.AutoProcessor.from_pretrained(name, trust_remote_code=False)
-        # For a folder with no tokenizer, transformers makes one up that knows only its special tokens.
-        if getattr(processor, "vocab_size", 1) > len(getattr(processor, "all_special_ids", ())):
-            return model, processor
-    return model, None
-
-
 def _layers(model: Any) -> Table:
     table = Table("layer", "shape", "sparsity", box=None)
     table.columns[0].overflow = "fold"
@@ -101,9 +78,7 @@ def _layers(model: Any) -> Table:
 def _sample(model: Any, processor: Any) -> tuple[dict[str, torch.Tensor], str]:
     config, generator = model.config, torch.Generator().manual_seed(0)
     if model.main_input_name == "pixel_values":
-        side = getattr(config, "image_size", _IMAGE_SIDE)
-        shape = (1, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
-        return {"pixel_values": torch.randn(shape, generator=generator).to(model.dtype)}, "one random image"
+        return {"pixel_values": random_images(model, 1)}, "one random image"
     if model.main_input_name != "input_ids":
         raise ValueError(f"it takes {model.main_input_name}, not text or an image")
     count = min(_TOKENS, getattr(config, "max_position_embeddings", 2 * _TOKENS) - 2)
@@ -125,7 +100,7 @@ def _comparison(dense: Any, model: Any, processor: Any) -> str:
         inputs, what = _sample(dense, processor)
         before = dense(**inputs)[0].double()
     except (ValueError, TypeError, RuntimeError, AttributeError) as error:
-        return f"Speed and outputs were not measured: {next(iter(str(error).splitlines()), '').rstrip('.')}."
+        return f"Speed and outputs were not measured: {first_line(error).rstrip('.')}."
     moved = (model(**inputs)[0].double() - before).norm() / before.norm()
     times = interleave({"dense": lambda: dense(**inputs), "sparse": lambda: model(**inputs)}, rounds=5, budget=1.0)
     slow, fast = (statistics.median(found) * 1e3 for found in times.values())

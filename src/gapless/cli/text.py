@@ -17,7 +17,24 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank, stripped and in composed form."""
+    """The lines that are not blank, stripped."""
+    lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    if not lines:
+        raise ValueError(f"{path} has no text. It needs one example a line.")
+    return lines
+
+
+def manual_paragraphs() -> list[str]:
+    """Real text that every Python has."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise ValueError("this Python was built without its manual. Give a text file.") from None
+    return [text for topic in topics.values() for text in re.split(r"\n\s*\n", topic) if text.strip()]
+
+
+def read_text(path: Path) -> str:
+    """In composed form, and with each line ending in a line feed."""
     try:
         text = _decode(path.read_bytes())
     except OSError as error:
@@ -28,10 +45,7 @@ def read_lines(path: Path) -> list[str]:
         line = text.count("\n", 0, control.start()) + 1
         raise ValueError(f"{path} is not text: line {line} has the control character {control[0]!r}. Remove it.")
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
-    lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text) if line.strip()]
-    if not lines:
-        raise ValueError(f"{path} has no text. It needs one example a line.")
-    return lines
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def _decode(data: bytes) -> str | None:

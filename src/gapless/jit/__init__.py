@@ -2,7 +2,6 @@
 
 from .builder import CACHE_LINE, Builder, round_up, routine
 from .cache import cache_folder
-from .halves import compute_dtype
 from .kernel import Kernel, Launch, described_kernel, kernel, loaded_kernels
 from .maths import exp, gelu
 from .pointer import Pointer
@@ -11,6 +10,6 @@ from .values import Index, Value, Variable, fma, join, maximum, minimum, where
 
 __all__ = [
     "CACHE_LINE", "Builder", "Index", "Kernel", "Launch", "Pointer", "Target", "Value", "Variable", "cache_folder",
-    "compute_dtype", "current_target", "described_kernel", "exp", "fma", "gelu", "join", "kernel", "loaded_kernels",
+    "current_target", "described_kernel", "exp", "fma", "gelu", "join", "kernel", "loaded_kernels",
     "maximum", "minimum", "round_up", "routine", "runnable_targets", "where",
 ]  # fmt: skip

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec
 import torch
 from llvmlite import ir
 
-from .halves import compute_dtype
+from ..dtypes import compute_dtype
 from .pointer import Pointer
 from .target import Target
 from .values import Index, Operand, Value, Variable, ir_type, maximum, minimum

@@ -5,13 +5,7 @@ from llvmlite import ir
 
 from .values import Value, ir_type, where
 
-HALVES = (torch.bfloat16, torch.float16)
 _REBIAS = (127 - 15) << 23  # the gap between the two exponent biases, in fp32's exponent field
-
-
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that values stored as `dtype` are computed in."""
-    return torch.float32 if dtype in HALVES else dtype
 
 
 def widen(bits: Value, dtype: torch.dtype) -> Value:

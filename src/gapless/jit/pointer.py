@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from llvmlite import ir
 
-from .halves import HALVES, compute_dtype, narrow, widen
+from ..dtypes import HALVES, compute_dtype
+from .halves import narrow, widen
 from .values import ELEMENTS, Index, Operand, Value, ir_type, mangled
 
 if TYPE_CHECKING:

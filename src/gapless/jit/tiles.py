@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..dtypes import compute_dtype
 from .builder import Builder, round_up, routine
-from .halves import compute_dtype
 from .pointer import Pointer
 from .target import Target
 from .values import Index, Value, minimum

@@ -32,7 +32,7 @@ def on_gpu(tensor: torch.Tensor) -> bool:
 
 
 def backend(package: str, tensor: torch.Tensor) -> Any:
-    """An operator's `cpu` or `gpu` module. The second is imported only when it is needed, as Triton is."""
+    """An operator's `cpu` or `gpu` module. Each is imported when it is first needed, and with it LLVM or Triton."""
     return _imported(package, "gpu" if on_gpu(tensor) else "cpu")
 
 

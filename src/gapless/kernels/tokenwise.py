@@ -5,15 +5,15 @@ of its time on page faults. With a few tokens, as in decoding, BLAS spends most 
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from ..jit import Launch
 from ..torch_private import is_observed, is_plain_inference, is_transformed
 from .memory import LARGE_BYTES, new_result
 from .operator import FLOATS
-from .spmm.cpu.full import FULL_TOKENS, full_launch
+from .spmm.cost import FULL_TOKENS
 
 _LEAST_WEIGHTS = 1 << 15  # with fewer, torch's shorter call wins
 
@@ -49,5 +49,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 
 @functools.lru_cache(maxsize=1024)
-def _launch(rows: int, columns: int, tokens: int) -> Launch:
+def _launch(rows: int, columns: int, tokens: int) -> Callable[..., None]:
+    from .spmm.cpu.full import full_launch
+
     return full_launch((rows, columns), tokens, columns, torch.float32, None)

@@ -1,4 +1,4 @@
-"""Timing and memory measurements, for the command line and the benchmarks."""
+"""Time, memory and waste: for `inspect`, the command line and the benchmarks."""
 
 from .memory import peak_bytes
 from .timing import interleave, seconds

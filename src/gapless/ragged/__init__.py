@@ -3,6 +3,7 @@
 from . import rules
 from .collate import collate, register_collate
 from .construct import from_packed, from_padded, pack
+from .custom import register_rule
 from .fallback import item_by_item
 from .layout import Layout
 from .sampler import TokenBatchSampler
@@ -14,5 +15,6 @@ RaggedTensor._fallback = staticmethod(item_by_item)
 Layout.on_creation = staticmethod(watch_transforms)
 
 __all__ = [
-    "RaggedTensor", "TokenBatchSampler", "collate", "from_packed", "from_padded", "pack", "register_collate", "rules",
+    "RaggedTensor", "TokenBatchSampler", "collate", "from_packed", "from_padded", "pack", "register_collate",
+    "register_rule", "rules",
 ]  # fmt: skip

@@ -1,36 +1,65 @@
-"""Makes the weights of a model sparse, in place. Modules keep their identity, hooks and other attributes."""
+"""Makes a model's weights sparse or dense, in place. Modules keep their identity, hooks and other attributes."""
 
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 
 from ..kernels.spmm import Pattern
 from ..torch_private import forget_pruning, own_parameters
-from .layers import SparseLayer, hold, sparse_class
+from .layers import SparseLayer, hold, release, sparse_class
 from .sites import Site, Weight, weights_of
 from .slot import Slot, new_parameter, nonzeros, retire
 
 _LEAST_SPARSITY = 0.4  # fewer zeros than this gain nothing, and may be there by chance
+_NESTED = "_gapless_nested"  # what an encoder's `use_nested_tensor` was
 
 
-def sparsify(model: nn.Module) -> int:
-    """Makes the pruned weights sparse. Returns how many sparse weights the model then has."""
-    weights = weights_of(model)
-    for weight in weights:
-        if is_pruned(weight.sites[0]):
-            install(weight, *nonzeros(weight.sites[0].matrix(), weight.sites[0].pattern_mask()))
+def sparsify(model: nn.Module) -> None:
+    """Makes the pruned weights sparse."""
+    for weight in weights_of(model):
+        first = weight.sites[0]
+        if is_pruned(first):
+            found_as = "mask" if first.is_masked else "zeros"
+            install(weight, *nonzeros(first.matrix(), first.pattern_mask()))
+            assert first.slot
+            first.slot.found_as = found_as
     avoid_fused_paths(model)
-    return sum(weight.sites[0].slot is not None for weight in weights)
 
 
 def is_pruned(site: Site) -> bool:
-    """A weight that is all zero, with no mask, is taken to be newly initialised, like LoRA's second matrix."""
-    if site.slot or site.parameters()[0].is_meta:
-        return False
-    matrix = site.matrix()
-    return site.is_masked or 0 < int(matrix.count_nonzero()) <= (1 - _LEAST_SPARSITY) * matrix.numel()
+    """And not yet sparse."""
+    return not site.slot and not reason_to_stay_dense(site)
+
+
+def reason_to_stay_dense(site: Site) -> str | None:
+    if site.parameters()[0].is_meta:
+        return "is on the meta device"
+    if site.is_masked:
+        return None
+    left, cells = int((matrix := site.matrix()).count_nonzero()), matrix.numel()
+    if not left:
+        return "is all zeros, and so taken to be newly initialised"  # like LoRA's second matrix
+    return f"is under {_LEAST_SPARSITY:.0%} zeros" if left > (1 - _LEAST_SPARSITY) * cells else None
+
+
+def densify(model: nn.Module, weights: list[Weight]) -> None:
+    """Gives sparse weights new dense parameters, and those that `torch.nn.utils.prune` held their masks."""
+    for weight in weights:
+        first = weight.sites[0]
+        old, is_masked = first.parameters(), first.slot and first.slot.found_as == "mask"
+        with torch.inference_mode(False):
+            dense, mask = (first.frame.weight(x).contiguous() for x in (first.matrix(), first.pattern_mask()))
+            parameter = nn.Parameter(dense, first.is_trained)
+        for module, name in weight.sites:
+            release(module, name, parameter)
+            if is_masked:
+                prune.custom_from_mask(module, name, mask)
+        retire(old)
+    for module in model.modules():
+        if _NESTED in vars(module) and not any(isinstance(part, SparseLayer) for part in module.modules()):
+            module.use_nested_tensor = vars(module).pop(_NESTED)
 
 
 def install(weight: Weight, pattern: Pattern, values: torch.Tensor) -> nn.Parameter:
@@ -55,6 +84,7 @@ def avoid_fused_paths(model: nn.Module) -> None:
     """torch's fused encoder wants dense weights, and hands its layers nested tensors that only it can use."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and any(isinstance(m, SparseLayer) for m in module.modules()):
+            vars(module).setdefault(_NESTED, getattr(module, "use_nested_tensor", False))
             module.use_nested_tensor = False
 
 

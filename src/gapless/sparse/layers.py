@@ -268,6 +268,15 @@ def hold(module: nn.Module, name: str, slot: Slot, values: nn.Parameter) -> None
     slot.users.append((module, name))
 
 
+def release(module: Any, name: str, weight: nn.Parameter) -> None:
+    """The reverse of `hold`. With its last sparse weight, a module is of its stock class again."""
+    _rename_parameter(module, f"{name}_values", name, weight)
+    vars(module)["_slots"] = {key: slot for key, slot in module._slots.items() if key != name}
+    if not module._slots:
+        module.__class__ = _stock_class(module)
+        del vars(module)["_slots"]
+
+
 def _rename_parameter(module: nn.Module, old: str, new: str, value: nn.Parameter) -> None:
     """Keeps the order of the parameters, which optimisers' checkpoints rely on."""
     parameters = own_parameters(module)

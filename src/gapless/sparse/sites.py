@@ -89,7 +89,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
     for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             holders[id(parameter)].add((id(module), name))
-        for site in _sites(module):
+        for site in sites_of(module):
             weight = found.setdefault(tuple(map(id, site.parameters())), Weight([], []))
             weight.names.append(f"{path}.{site.name}" if path else site.name)
             weight.sites.extend([site] * (site not in weight.sites))
@@ -100,7 +100,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
     ]
 
 
-def _sites(module: nn.Module) -> list[Site]:
+def sites_of(module: nn.Module) -> list[Site]:
     names: tuple[str, ...] = _PROJECTIONS if isinstance(module, nn.MultiheadAttention) else ()
     names += ("weight",) * isinstance(module, (nn.Linear, nn.Conv2d, conv1d_class()))
     sites = [Site(module, name) for name in names]

@@ -34,6 +34,8 @@ class Frame(NamedTuple):
 class Slot:
     """The values are a parameter of each user, called `<name>_values`, where torch's tools expect to find it."""
 
+    found_as: str | None = None  # "zeros" or "mask", if it was `accelerate` that made the weight sparse
+
     def __init__(self, frame: Frame, pattern: Pattern) -> None:
         self.frame, self.pattern = frame, pattern
         self.users: list[tuple[nn.Module, str]] = []

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...jit import compute_dtype
+from ...dtypes import compute_dtype
 from ...torch_private import is_observed
 from ..devices import backend, needs_reference, on_device, on_gpu, queue_of
-from ..devices import host_tensor as host_tensor
 from ..dropout import new_seed
 from ..offsets import Offsets, checked, spans
 from ..operator import FLOATS, Operator, require_alike

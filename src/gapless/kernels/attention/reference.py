@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...jit import compute_dtype
+from ...dtypes import compute_dtype
 from ..dropout.reference import gain, keeps
 
 

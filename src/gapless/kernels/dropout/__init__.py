@@ -6,7 +6,6 @@ import torch
 
 from ...torch_private import is_transformed
 from ..operator import FLOATS, Operator, require_alike
-from . import cpu
 
 
 def new_seed() -> torch.Tensor:
@@ -22,6 +21,8 @@ def dropout(x: torch.Tensor, p: float) -> torch.Tensor:
 
 
 def _run(x: torch.Tensor, seed: torch.Tensor, p: float) -> torch.Tensor:
+    from . import cpu
+
     require_alike("dropout", x=x)
     return cpu.run(x, seed, p)
 

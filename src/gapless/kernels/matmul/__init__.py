@@ -5,11 +5,6 @@ from typing import Any
 import torch
 
 from ..devices import backend, needs_reference
-from ..devices import on_gpu as on_gpu
-from ..memory import new_result as new_result
-from ..offsets import Integers as Integers
-from ..offsets import checked as checked
-from ..offsets import running_sum as running_sum
 from ..operator import Operator, require_alike
 from . import reference
 from .plan import Product

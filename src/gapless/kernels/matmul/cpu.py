@@ -2,7 +2,8 @@
 
 import torch
 
-from ...jit import Builder, compute_dtype, current_target, kernel, round_up
+from ...dtypes import compute_dtype
+from ...jit import Builder, current_target, kernel, round_up
 from ...jit.target import Target
 from ...jit.tiles import Matrix, clear_tile, load_tile, multiply, new_tile, register_tile, store_tile
 from ..devices import host_tensor
@@ -38,7 +39,7 @@ def ragged_matmul(k: Builder, dtype: torch.dtype) -> None:
 
 def run(product: Product) -> torch.Tensor:
     out = new_result(product.shape, product.a.dtype)
-    table, work = product.blocks(out, block_size(current_target(), out.dtype))
+    table, work = product.blocks(out, block_size(current_target(), out.dtype)), product.multiplications()
     tensors, heads = {"a": product.a, "b": product.b, "c": out}, out.size(1)
     strides = {f"{name}_head": tensor.stride(1) for name, tensor in tensors.items()}
     ragged_matmul(out.dtype).launch(

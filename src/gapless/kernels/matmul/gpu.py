@@ -51,11 +51,10 @@ def _sample(draw: Draw, dtype: torch.dtype) -> list[Product]:
 )
 def run(product: Product) -> torch.Tensor:
     a, b, out = product.a, product.b, product.a.new_empty(product.shape)
-    blocks = functools.cache(functools.partial(product.blocks, out))
-    table = functools.cache(lambda tile: on_device(blocks(tile.rows)[0], out.device))
+    table = functools.cache(lambda tile: on_device(product.blocks(out, tile.rows), out.device))
     ragged_matmul.launch(
         _TILES,
-        blocks(_TILES[0].rows)[1] * out.size(1),
+        product.multiplications() * out.size(1),
         lambda tile: len(table(tile)) * out.size(1),
         a=a,
         b=b,

@@ -29,17 +29,26 @@ class Product(NamedTuple):
         rows, columns = self.a.shape[2:3] * (self.rows is None), self.b.shape[-1:] * (self.columns is None)
         return (self.total, self.a.size(1), *rows, *columns)
 
-    def blocks(self, out: torch.Tensor, side: int) -> tuple[Integers, int]:
-        """`(blocks, BLOCK_FIELDS)`, and the multiplications for one head. Raises unless the operands fit."""
+    def multiplications(self) -> int:
+        """For one head."""
+        rows, depth, columns = np.broadcast_arrays(*self._sizes())
+        return int((rows * depth) @ columns)
+
+    def _sizes(self) -> list[Any]:
+        """Of the rows, the depth and the columns: each an int, or an array of lengths."""
         lengths = [None if offsets is None else checked(offsets).lengths for offsets in self[2:5]]
         batches = {len(each) for each in lengths if each is not None}
         if len(batches) != 1:
             raise ValueError(
                 f"a ragged matrix product needs offsets of one batch, but they count {sorted(batches)} items."
             )
-        batch, static = batches.pop(), (self.a.shape[2:3], self.a.shape[-1:], self.b.shape[-1:])
-        m, k, n = (sum(size) if each is None else each for each, size in zip(lengths, static, strict=True))
-        rows, depth, columns = (np.broadcast_to(size, batch) for size in (m, k, n))
+        static = self.a.shape[2:3], self.a.shape[-1:], self.b.shape[-1:]
+        return [sum(size) if each is None else each for each, size in zip(lengths, static, strict=True)]
+
+    def blocks(self, out: torch.Tensor, side: int) -> Integers:
+        """`(blocks, BLOCK_FIELDS)`. Raises unless the operands fit."""
+        m, k, n = self._sizes()
+        rows, depth, columns = np.broadcast_arrays(m, k, n)
         across = -(-columns // side)
         item, block = spans(-(-rows // side) * across)
         i, j = (side * index for index in np.divmod(block, across[item]))
@@ -49,10 +58,10 @@ class Product(NamedTuple):
             (self.b, "b", (k, n), self.flip_b, 0, j),
             (out, "the result", (m, n), self.flip, i, j),
         ):
-            located = _locate(x, name, shape, batch, self.a.size(1), flipped)
-            start, down, along = (np.broadcast_to(each, batch)[item] for each in located)
+            located = _locate(x, name, shape, len(rows), self.a.size(1), flipped)
+            start, down, along = (np.broadcast_to(each, len(rows))[item] for each in located)
             fields += [start + row * down + column * along, down, along]
-        return np.stack(fields, axis=1), int((rows * (depth + 1)) @ columns)
+        return np.stack(fields, axis=1)
 
 
 def _locate(x: torch.Tensor, name: str, shape: tuple[Any, Any], batch: int, heads: int, flipped: bool) -> list[Any]:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...jit import Builder, Index, Pointer, Value, compute_dtype, exp, kernel, minimum, round_up, where
+from ...dtypes import compute_dtype
+from ...jit import Builder, Index, Pointer, Value, exp, kernel, minimum, round_up, where
 from ..devices import host_tensor
 from ..memory import new_result
 from ..offsets import Offsets

@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from ...torch_private import is_plain_inference, is_transformed, overrides_ops
-from ..devices import has_kernels, needs_reference, on_device, on_gpu, queue_of
+from ..devices import backend, has_kernels, needs_reference, on_device, on_gpu, queue_of
 from ..operator import FLOATS, cast_as_autocast, per_token
-from . import cpu, operators, reference
-from .cost import MOST_COMPACT_DENSITY, prefers_dense
-from .cpu.full import FULL_TOKENS
+from . import operators, reference
+from .cost import FULL_TOKENS, MOST_COMPACT_DENSITY, prefers_dense
 from .pattern import Pattern
 from .reference import ACTIVATIONS
 from .window import Window
@@ -75,6 +74,7 @@ def sparse_linear(
     """`activation(F.linear(x, matrix, bias))`"""
     if _is_plain_call(x, values, pattern, bias) and (activation is None or x.dtype != torch.float64):
         tokens, full = x.numel() // pattern.columns, values.numel() > pattern.count
+        cpu = backend(__name__, x)
         if full and tokens <= FULL_TOKENS and x.dtype == torch.float32:
             return cpu.linear(x, values, bias, pattern, activation)
         if not _runs_dense(x, tokens, values, pattern):

@@ -5,14 +5,14 @@ Costs are in cycles of one core, fitted on Zen 3 and Zen 4. Those of the matrix 
 
 import torch
 
-from ...jit import compute_dtype, current_target
-from ...jit.target import host_features
+from ...dtypes import compute_dtype
 from .pattern import Pattern
 from .plan import plan_of
 
 # Above this density, values are stored with their zeros: one token is then fastest dense, and has no time to
 # build a dense matrix. It must not depend on the machine, since it sets the shape of a parameter.
 MOST_COMPACT_DENSITY = 0.35
+FULL_TOKENS = 64  # up to which a matrix with its zeros is faster in our own kernel than in BLAS
 
 _DENSE_FMA, _DENSE_BYTE = 0.7, 0.06
 _DENSE_FMA_ZEN_512 = 1.2  # MKL, which torch calls, reaches two thirds of the peak there
@@ -27,6 +27,8 @@ _EMULATED_RATE = 0.2
 
 def prefers_dense(pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dense: bool, groups: int = 1) -> bool:
     """Counts the move between the two forms, where the values are stored in the other one."""
+    from ...jit.target import current_target, host_features
+
     target = current_target()
     dense_fma = _DENSE_FMA_ZEN_512 if target.name == "avx512" and target.tuned_for.startswith("znver") else _DENSE_FMA
     lanes, cells = target.vector_bytes // compute_dtype(dtype).itemsize, pattern.rows * pattern.columns

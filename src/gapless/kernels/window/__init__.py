@@ -6,14 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...jit import compute_dtype
-from ..devices import backend, needs_reference, on_gpu
-from ..memory import new_result
+from ...dtypes import compute_dtype
+from ..devices import backend, needs_reference
 from ..operator import Operator, require_alike
 from . import reference
 from .plan import Geometry
 
-__all__ = ["Geometry", "chunks", "convolve", "convolve_transposed", "new_result", "on_gpu", "unfold"]
+__all__ = ["Geometry", "chunks", "convolve", "convolve_transposed", "unfold"]
 _CHUNK_BYTES = 8 << 20  # of gathered windows at a time: they stay in cache, and malloc reuses the block
 _GPU_CHUNK_BYTES = 256 << 20  # there, launches cost more than the cache saves
 _LARGEST = 2**31  # of any size or setting, so that no product in the kernel overflows

@@ -6,20 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...jit import (
-    Builder,
-    Index,
-    Pointer,
-    Target,
-    Value,
-    compute_dtype,
-    current_target,
-    kernel,
-    maximum,
-    minimum,
-    round_up,
-    where,
-)
+from ...dtypes import compute_dtype
+from ...jit import Builder, Index, Pointer, Target, Value, current_target, kernel, maximum, minimum, round_up, where
 from ...jit.tiles import Matrix, multiply, new_tile, register_tile
 from ..devices import host_tensor
 from ..memory import new_result

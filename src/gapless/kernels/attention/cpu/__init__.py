@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 
-from ....jit import compute_dtype, current_target
+from ....dtypes import compute_dtype
+from ....jit import current_target
 from ...dropout.cpu import Dropper
 from ...memory import new_result
-from ...offsets import Offsets as Offsets
 from ..plan import Call, Problem, backward_plan, forward_plan, pair_strides
 from .backward import attention_backward
 from .forward import attention_forward
 from .steps import Heads, tiling
-from .steps import Pairs as Pairs
-from .steps import Variant as Variant
 
 
 def _problem(call: Call, heads: int) -> Problem:

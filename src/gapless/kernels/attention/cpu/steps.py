@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....jit import Builder, Pointer, Target, Value, compute_dtype, maximum, minimum, round_up, where
+from ....dtypes import compute_dtype
+from ....jit import Builder, Pointer, Target, Value, maximum, minimum, round_up, where
 from ....jit.tiles import Matrix, load_tile, multiply, new_tile, register_tile
 from ...dropout.cpu import Dropper
 from ...memory import unit_stride

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ....jit import compute_dtype
+from ....dtypes import compute_dtype
 from ....jit.gpu import GpuKernel, Tile, power_of_two, wide
 from ...devices import on_device, queue_of
 from ...dropout.reference import gain, threshold

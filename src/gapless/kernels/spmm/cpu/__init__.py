@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ....jit import Launch, compute_dtype, current_target
+from ....dtypes import compute_dtype
+from ....jit import Launch, current_target
 from ...memory import new_result, unit_stride
 from ..call import Product, grouped
 from ..pattern import Pattern
@@ -44,7 +45,7 @@ def linear(
 ) -> torch.Tensor:
     """`x` is `(..., columns)`. `values`, `bias` and the memory of `out` are contiguous.
 
-    For up to `full.FULL_TOKENS` tokens, the values may include the zeros.
+    For up to `cost.FULL_TOKENS` tokens, the values may include the zeros.
     """
     shape, dtype, stride = x.shape[:-1], x.dtype, pattern.columns
     tokens, full = math.prod(shape), values.numel() > pattern.count

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from ....jit import Builder, Index, Pointer, Value, compute_dtype, join, kernel, routine, where
+from ....dtypes import compute_dtype
+from ....jit import Builder, Index, Pointer, Value, join, kernel, routine, where
 from ....jit.tiles import Matrix, new_tile
 from ..plan import BAND_ROWS
 from .panels import ACTIVATIONS, Rows, Tokens

@@ -4,10 +4,11 @@ import torch
 
 from ....jit import Builder, Launch, Value, kernel, minimum, routine
 from ....jit.tiles import Matrix, new_tile
+from ..cost import FULL_TOKENS
 from .panels import ACTIVATIONS
 from .product import bias_of
 
-FULL_ROWS, FULL_TOKENS = 48, 64  # of a task, and the most that the kernel takes
+FULL_ROWS = 48  # of a task
 _TOKENS = 4  # of a register tile
 
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from ....jit import Builder, Pointer, Value, Variable, compute_dtype, kernel, routine
+from ....dtypes import compute_dtype
+from ....jit import Builder, Pointer, Value, Variable, kernel, routine
 from ....jit.tiles import Matrix, new_tile
 from .panels import Windows
 from .walk import Access, Run, Walk

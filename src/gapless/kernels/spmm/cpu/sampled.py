@@ -2,7 +2,8 @@
 
 import torch
 
-from ....jit import Builder, Pointer, Value, compute_dtype, fma, kernel, routine
+from ....dtypes import compute_dtype
+from ....jit import Builder, Pointer, Value, fma, kernel, routine
 from ....jit.tiles import Matrix, new_tile
 from .walk import Access, Run, Walk
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import CACHE_LINE, Builder, Index, Pointer, Target, Value, compute_dtype, minimum, round_up
+from ....dtypes import compute_dtype
+from ....jit import CACHE_LINE, Builder, Index, Pointer, Target, Value, minimum, round_up
 from ....jit.tiles import Matrix
 from ..plan import BAND_ROWS, LOOK_AHEAD
 from .panels import Planes, Rows, Tokens, Windows

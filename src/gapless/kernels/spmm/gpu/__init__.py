@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ....jit import compute_dtype
+from ....dtypes import compute_dtype
 from ....jit.gpu import Tile, tiles_in, wide
 from ...devices import on_device, queue_of
 from ...first_run import guarded

@@ -1,0 +1,91 @@
+"""Calls a model on the user's own example, and compares what it gives before and after a change."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..ragged import RaggedTensor
+from .padded_call import MASKS
+from .trial import difference, evaluating, tolerance
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(example: Any) -> "Call":
+        if isinstance(example, Mapping):
+            return Call((), dict(example))
+        return Call(example if type(example) is tuple else (example,), {})
+
+    def run(self, model: nn.Module) -> Any:
+        """Each call has containers of its own, since potentials write their results into them."""
+        args, kwargs = _fresh(self.args), _fresh(self.kwargs)
+        return model(*args, **kwargs)
+
+    def masks(self, model: nn.Module) -> list[torch.Tensor]:
+        """Hugging Face's masks of the real positions, wherever they are among the arguments."""
+        names = list(inspect.signature(model.forward).parameters)
+        places: list[Mapping[str, Any]] = [dict(zip(names, self.args, strict=False)), self.kwargs]
+        places += [x for x in (*self.args, *self.kwargs.values()) if isinstance(x, Mapping)]
+        found = (place.get(name) for place in places for name in MASKS)
+        return [mask.bool() for mask in found if type(mask) is torch.Tensor and mask.dim() == 2]
+
+
+class Example:
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        self._model, self._call = model, Call.of(example)
+        self._expected = outputs(model, self._call)
+        if not self._expected:
+            raise ValueError("the model gave no tensor for the example, so there is nothing to check. Leave it out.")
+
+    def check(self) -> float:
+        """The largest difference. Raises if that is more than rounding."""
+        found, masks = outputs(self._model, self._call), self._call.masks(self._model)
+        if len(found) != len(self._expected):
+            raise ValueError(f"the example now gives {len(found)} tensors, not {len(self._expected)}.")
+        errors = [difference(ours, theirs, masks) for ours, theirs in zip(found, self._expected, strict=True)]
+        for n, (error, x) in enumerate(zip(errors, found, strict=True)):
+            if not error <= tolerance(x.dtype):
+                raise ValueError(
+                    f"output {n} for the example, of shape {tuple(x.shape)}, moved by {error:.1e} of its norm."
+                )
+        return max(errors)
+
+
+def outputs(model: nn.Module, call: Call) -> list[torch.Tensor]:
+    with evaluating(model):
+        return [
+            (x.values() if isinstance(x, RaggedTensor) else x).detach().clone() for x in tensors_of(call.run(model))
+        ]
+
+
+def tensors_of(tree: Any) -> Iterator[torch.Tensor]:
+    """In sequences, mappings, dataclasses, and graphs that have `to_dict`, as PyTorch Geometric's do."""
+    if isinstance(tree, torch.Tensor):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from tensors_of(branch)
+    elif dataclasses.is_dataclass(tree):
+        yield from tensors_of(vars(tree))
+    elif hasattr(tree, "to_dict"):
+        yield from tensors_of(tree.to_dict())
+
+
+def _fresh(tree: Any) -> Any:
+    if type(tree) in (tuple, list):
+        return type(tree)(map(_fresh, tree))
+    if type(tree) is dict:
+        return {name: _fresh(branch) for name, branch in tree.items()}
+    if not isinstance(tree, torch.Tensor):
+        with contextlib.suppress(Exception):
+            return copy.deepcopy(tree)
+    return tree

@@ -1,0 +1,83 @@
+"""`gapless inspect`: shows what a Hugging Face model wastes on a batch of text, and what is left when it doesn't."""
+
+import argparse
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+from ..measure import waste
+from ..measure.inspection import shown
+from .models import add_model_arguments, first_line, open_model, random_images
+from .tables import read_examples
+from .text import manual_paragraphs
+
+_LONGEST = 512  # tokens, for a model that names no limit
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help=".txt, .csv, .tsv or .jsonl (default: Python's manual)"
+    )
+    parser.add_argument("--column", help="the name or number, from 1, of the column or field that holds the text")
+    parser.add_argument("--batch", type=_positive, default=16, help="how many examples to draw (default: 16)")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with pictures")
+    parser.add_argument("--force", action="store_true", help="overwrite that file")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+
+
+def inspect(console: Console, arguments: argparse.Namespace) -> int:
+    out = arguments.html
+    if out and (out.is_dir() or (out.exists() and not arguments.force)):
+        raise ValueError(f"{out} already exists. Choose another{', or pass --force' * out.is_file()}.")
+    if out and not out.parent.is_dir():
+        raise ValueError(f"there is no folder {out.parent} to write the report in.")
+    if arguments.column and not arguments.text:
+        raise ValueError("--column picks from a file. Name one with --text.")
+    lines = read_examples(arguments.text, arguments.column) if arguments.text else manual_paragraphs()
+    model, tokenizer = open_model(arguments.model, arguments.allow_pickle, arguments.trust_remote_code)
+    texts = random.Random(0).sample(lines, min(arguments.batch, len(lines)))
+    if model.main_input_name == "input_ids":
+        inputs = _tokens(model, tokenizer, texts, arguments.model)
+    elif model.main_input_name == "pixel_values" and not arguments.text:
+        inputs, texts = {"pixel_values": random_images(model, arguments.batch)}, []
+    else:
+        raise ValueError(
+            f"{arguments.model} takes {model.main_input_name}, not text. Call gapless.inspect from Python."
+        )
+    try:
+        with Console(stderr=True).status("measuring"):
+            found = waste.inspect(model, **inputs)
+    except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+        raise ValueError(f"{arguments.model} fails on this batch: {first_line(error)}") from None
+    found.name, found._texts = arguments.model, texts
+    print(found.to_json() if arguments.json else found)
+    if out:
+        with out.open("w" if arguments.force else "x", encoding="utf-8") as file:
+            file.write(found.to_html())
+        if not arguments.json:
+            console.print(shown(f"Wrote {out}."), soft_wrap=True)
+    return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _tokens(model: Any, tokenizer: Any, texts: list[str], name: str) -> dict[str, torch.Tensor]:
+    """Padded by hand, since GPT-2's tokenizer and its like have no pad token."""
+    if not hasattr(tokenizer, "encode"):
+        raise ValueError(f"{name} has no tokenizer. Save one beside it, or call gapless.inspect from Python.")
+    config = model.config
+    longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or _LONGEST)
+    items = [torch.tensor(tokenizer.encode(text, truncation=True, max_length=longest) or [0]) for text in texts]
+    ids = torch.nn.utils.rnn.pad_sequence(items, True, getattr(config, "pad_token_id", None) or 0)
+    mask = (torch.arange(ids.size(1)) < torch.tensor([*map(len, items)])[:, None]).long()
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    return inputs | {f"decoder_{key}": x for key, x in inputs.items() if config.is_encoder_decoder}
