@@ -24,7 +24,7 @@ def main() -> None:
     figure = Figure(figsize=(7, 2.3), layout="constrained")
     axes = figure.add_subplot()
     axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt="%.1fx", padding=3)
-    axes.set_title(arguments.title or case["note"], loc="left", fontsize=10)
+    figure.suptitle(arguments.title or case["note"], fontsize=10)
     axes.invert_yaxis()
     axes.margins(x=0.08)
     axes.xaxis.set_visible(False)

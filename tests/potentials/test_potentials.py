@@ -59,7 +59,7 @@ def assert_same_potential(stock, evaluate, edges, tolerance):
     model.load_state_dict(state)
     torch.save(gl.accelerate(model), file := io.BytesIO())
     loaded, restored = (torch.load(io.BytesIO(file.getvalue()), weights_only=False) for _ in range(2))
-    assert list(gl.restore(restored).state_dict()) == list(state)
+    assert gl.restore(restored).state_dict().keys() == state.keys()
     torch.save(restored, file := io.BytesIO())
     assert b"gapless" not in file.getvalue()
     for twin in (model, copy.deepcopy(model), loaded, restored):

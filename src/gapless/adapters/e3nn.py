@@ -52,7 +52,9 @@ def restore(model: nn.Module) -> None:
         )
         twin = sys.modules["e3nn.o3"].TensorProduct(*irreps, paths, internal_weights=False, **options)
         stock = getattr(twin, RUNNER).to(next(iter(held.values()), product.output_mask.float()))
-        stock.load_state_dict(held, strict=False)
+        extra = stock.load_state_dict(held, strict=False).unexpected_keys
+        for name in () if isinstance(stock, torch.jit.ScriptModule) else extra:
+            stock.register_buffer(name, held[name])  # copying an fx module adds these, and checkpoints have their keys
         setattr(product, RUNNER, stock.train(product.training))
         product.__codegen__ = [*product.__codegen__, *[RUNNER] * (RUNNER in twin.__codegen__)]
     unpatch(model, radial_layer)

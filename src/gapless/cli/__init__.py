@@ -1,6 +1,7 @@
 """The `gapless` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     inspect.add_arguments(commands.add_parser("inspect", help="show what a Hugging Face model spends on zeros"))
     prune.add_arguments(commands.add_parser("prune", help="prune a Hugging Face model, measure it and save it"))
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not know a name's letters
     console = Console(markup=False, highlight=False, emoji=False)
     try:
         if arguments.command == "demo":

@@ -23,7 +23,9 @@ def read_examples(path: Path, column: str | None = None) -> list[str]:
         return read_lines(path)
     text = read_text(path)
     if suffix in (".csv", ".tsv"):
-        header, rows = _split_header(_table(path, text, "\t" if suffix == ".tsv" else ",;\t|"), column)
+        # With no tab, a .tsv is one column, unless its header shows that a spreadsheet saved it another way.
+        is_tabbed = suffix == ".tsv" and ("\t" in text or not _is_header(re.split("[,;|]", text.partition("\n")[0])))
+        header, rows = _split_header(_table(path, text, "\t" if is_tabbed else ",;\t|"), column)
     else:
         header, rows = _records(path, text)
     at = _chosen(path, header, rows, column) if rows else 0
@@ -53,7 +55,7 @@ def _records(path: Path, text: str) -> tuple[list[str], Rows]:
 
 
 def _table(path: Path, text: str, delimiters: str) -> Rows:
-    """With the delimiter that gives every row the most columns. One-cell titles above the table are left out."""
+    """With the delimiter that gives every row the most columns. Titles above the table are left out."""
     skipped = 0
     if hint := re.match(r'"?sep=(.)"?.*\n', text):  # for Excel
         text, delimiters, skipped = text[hint.end() :], hint[1], 1
@@ -80,10 +82,15 @@ def _table(path: Path, text: str, delimiters: str) -> Rows:
 
 
 def _is_title(rows: Rows) -> bool:
-    """Whether the first row has one filled cell, and soon after comes a header with a known name among several."""
-    if not rows or sum(map(bool, rows[0])) > 1 or any(cell.lower() in _NAMES for cell in rows[0]):
+    """Whether a header of several cells follows the first row: at once, or if that has one cell, soon."""
+    if not rows or _is_header(rows[0]):
         return False
-    return any(sum(map(bool, row)) > 1 and any(cell.lower() in _NAMES for cell in row) for row in rows[1:6])
+    below = rows[1:2] if sum(map(bool, rows[0])) > 1 else rows[1:6]
+    return any(sum(map(bool, row)) > 1 and _is_header(row) for row in below)
+
+
+def _is_header(row: list[str]) -> bool:
+    return any(cell.strip(' "').lower() in _NAMES for cell in row)
 
 
 def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]] | int:
@@ -135,5 +142,6 @@ def _chosen(path: Path, header: list[str], rows: Rows, column: str | None) -> in
     if len(found) == 1:
         return found[0]
     choices = ", ".join(f"{n + 1} ({(header or rows[0])[n][:30]!r})" for n in found or places)
-    problem = f"has no column {column!r}" if column and not found else "has several columns that could be the text"
+    problem = "has several columns that could be the text" if wordy else "has no column with words in it"
+    problem = f"has no column {column!r}" if column and not found else problem
     raise ValueError(f"{path} {problem}. Pass --column with a name or a number: {choices}.")

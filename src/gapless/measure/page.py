@@ -23,9 +23,10 @@ _STYLE = """
 body { max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
 h2 { margin-top: 2.2rem; }
 .scroll { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
+table { border-collapse: collapse; width: 100%; font-size: .87rem; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .6rem; text-align: right; white-space: nowrap; border-bottom: 1px solid #8883; }
 th:first-child, td:first-child { text-align: left; }
+th { white-space: normal; overflow-wrap: normal; vertical-align: bottom; }
 tbody tr:first-child { font-weight: 600; }
 .bar { display: flex; min-width: 7rem; height: .8rem; }
 .key { display: inline-block; width: .8rem; height: .8rem; margin: 0 .3rem 0 .8rem; }
