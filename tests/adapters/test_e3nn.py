@@ -86,3 +86,22 @@ def test_a_symmetric_contraction_is_the_polynomial_of_its_coefficients(backend, 
 
     inputs = [torch.randn(4, channels * size, dtype=torch.float64) for size in (dim, 6)]
     assert_same_function(lambda *operands: contract(text, operands)[0], expected, inputs, order=2)
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+def test_restore_keeps_the_keys_of_a_copy_whatever_e3nn_compiles_to_by_then(scripted):
+    import e3nn
+
+    stock, inputs = copy.deepcopy(Network()), (torch.randn(5, 11), torch.randn(5, 4))
+    model, defaults = gl.accelerate(copy.deepcopy(stock)), e3nn.get_optimization_defaults()
+    keys = model.state_dict().keys()
+    e3nn.set_optimization_defaults(jit_script_fx=scripted)
+    try:
+        chosen = e3nn.get_optimization_defaults()
+        assert gl.restore(model).state_dict().keys() == keys
+        assert e3nn.get_optimization_defaults() == chosen
+    finally:
+        e3nn.set_optimization_defaults(**defaults)
+    before = launches()
+    assert_close(model(*inputs), stock(*inputs))
+    assert launches() == before

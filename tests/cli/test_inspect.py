@@ -104,7 +104,7 @@ def test_the_report_overwrites_only_by_force_and_a_browser_shows_the_text_as_tex
         ("a.csv", b"id,text\n", [], "has no text"),
         ("a.jsonl", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", [], "not text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', [], "line 2 of .* is not JSON"),
-        ("a.jsonl", b'{"a": "x y", "b": "z w"}', [], r"several columns.*--column.*1 \('a'\), 2 \('b'\)"),
+        ("a.jsonl", b'{"a": "one film", "b": "the other"}', [], r"several columns.*--column.*1 \('a'\), 2 \('b'\)"),
         ("a.csv", b"text,review\nab cd,ef gh", [], "several columns"),
         ("a.csv", b"id,text\n1,ab", ["--column=body"], "no column 'body'"),
         ("a.csv", b"id,text\n1,ab\n2,ab, cd", [], "line 3 of .* has 3 cells"),

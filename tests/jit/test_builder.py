@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gapless.jit import compute_dtype, exp, kernel, routine
+from gapless.dtypes import compute_dtype
+from gapless.jit import exp, kernel, routine
 from gapless.jit.tiles import Matrix, load_tile, multiply, new_tile, store_tile
 
 

@@ -90,7 +90,7 @@ F.scaled_dot_product_attention(x, z, z), F.scaled_dot_product_attention(v[:, Non
 # As above, with every length at least 3.
 LONG_ENOUGH = """
 x[:, 0], x[:, -1], x[:, T - 1], x[:, 1, 2:], x[:, [0, -1]], x.narrow(1, 1, 2), x.select(1, 2)
-x.amax(1), x.amin((1, 2)), x.argmax(1), x.argmin(1, True), x.aminmax(dim=1)[0]
+x.amax(1), x.amin((1, 2)), x.argmax(1), x.argmin(1, True), x.detach().aminmax(dim=1)[0]
 x.max(1)
 x.min(-1)
 x.var(1), x.std(1, correction=0), x.var((1, 2), keepdim=True)

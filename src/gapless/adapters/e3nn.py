@@ -3,6 +3,7 @@
 Saved models name `convolve` and `radial_layer`, so they must stay here.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Iterator
@@ -40,24 +41,36 @@ def adapt(model: nn.Module, log: Log) -> None:
 def restore(model: nn.Module) -> None:
     """e3nn writes each product's code again, and that gets the coefficients which the product has now."""
     for product in filter(is_adapted, instances(model, "e3nn.o3", "TensorProduct")):
-        paths = [(*path[:5], path.path_weight**2) for path in product.instructions]
-        options = {
-            "irrep_normalization": "none",
-            "path_normalization": "none",
-            "shared_weights": product.shared_weights,
-        }
-        irreps, held = (
-            (product.irreps_in1, product.irreps_in2, product.irreps_out),
-            getattr(product, RUNNER).state_dict(),
-        )
-        twin = sys.modules["e3nn.o3"].TensorProduct(*irreps, paths, internal_weights=False, **options)
+        held, twin = getattr(product, RUNNER).state_dict(), _twin(product)
+        # Copying an fx module adds buffers. Checkpoints have their keys, and only an fx module can take them again.
+        extra = [name for name in held if name not in getattr(twin, RUNNER).state_dict()]
+        if extra and isinstance(getattr(twin, RUNNER), torch.jit.ScriptModule):
+            with _without_torchscript():
+                twin = _twin(product)
         stock = getattr(twin, RUNNER).to(next(iter(held.values()), product.output_mask.float()))
-        extra = stock.load_state_dict(held, strict=False).unexpected_keys
-        for name in () if isinstance(stock, torch.jit.ScriptModule) else extra:
-            stock.register_buffer(name, held[name])  # copying an fx module adds these, and checkpoints have their keys
+        for name in stock.load_state_dict(held, strict=False).unexpected_keys:
+            stock.register_buffer(name, held[name])
         setattr(product, RUNNER, stock.train(product.training))
         product.__codegen__ = [*product.__codegen__, *[RUNNER] * (RUNNER in twin.__codegen__)]
     unpatch(model, radial_layer)
+
+
+def _twin(product: Any) -> Any:
+    paths = [(*path[:5], path.path_weight**2) for path in product.instructions]
+    irreps = product.irreps_in1, product.irreps_in2, product.irreps_out
+    options = {"irrep_normalization": "none", "path_normalization": "none", "shared_weights": product.shared_weights}
+    return sys.modules["e3nn.o3"].TensorProduct(*irreps, paths, internal_weights=False, **options)
+
+
+@contextlib.contextmanager
+def _without_torchscript() -> Iterator[None]:
+    library = sys.modules["e3nn"]
+    defaults = library.get_optimization_defaults()
+    library.set_optimization_defaults(jit_script_fx=False)
+    try:
+        yield
+    finally:
+        library.set_optimization_defaults(**defaults)
 
 
 def unpatch(model: nn.Module, function: Any) -> list[Any]:

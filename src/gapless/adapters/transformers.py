@@ -27,11 +27,9 @@ def adapt(model: nn.Module, log: Log) -> None:
         try:
             _pack(part)
         except Unsupported as reason:
-            whole, padding = (
-                type(part).__name__,
-                f"the padding of {type(part).__name__}" if takes_padding(part) else None,
-            )
-            log.skipped(part, str(reason), padding if log.report.changed else whole)
+            name = type(part).__name__
+            padding = f"the padding of {name}" if takes_padding(part) else None
+            log.skipped(part, str(reason), padding if log.report.changed else name)
         else:
             log.changed(part, "a padded call runs on the real tokens alone")
 

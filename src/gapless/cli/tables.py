@@ -121,8 +121,12 @@ def _split_header(rows: Rows, column: str | None) -> tuple[list[str], Rows]:
     first, rest = rows[0] if rows else [], rows[1:]
     names = {*_NAMES, *([column.lower()] if column and not column.isdecimal() else [])}
     named, columns = any(cell.lower() in names for cell in first), zip(first, *rest, strict=True)
-    labelled = any(any(map(str.isalpha, top)) and any(below) and not _has_words(below) for top, *below in columns)
+    labelled = any(_has_letters([top]) and any(below) and not _has_letters(below) for top, *below in columns)
     return (first, [row for row in rest if row != first]) if named or labelled else ([], rows)
+
+
+def _has_letters(cells: list[str]) -> bool:
+    return any(letter.isalpha() for cell in cells for letter in cell)
 
 
 def _has_words(cells: list[str]) -> bool:

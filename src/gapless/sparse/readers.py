@@ -217,9 +217,10 @@ def _csr(entries: Entries, dtype: torch.dtype) -> torch.Tensor:
         raise ValueError(f"it holds values too large for {dtype}. Pass dtype=torch.float64.")
     rows, columns = np.divmod(places, max(width, 1))
     offsets = torch.from_numpy(running_sum(np.bincount(rows, minlength=height)))
-    return torch.sparse_csr_tensor(
-        offsets, torch.from_numpy(columns), exact.to(dtype), entries.shape, check_invariants=False
-    )
+    # An empty NumPy array has a stride of 0, which older versions of torch refuse in a CSR tensor.
+    parts = torch.from_numpy(columns), exact.to(dtype)
+    indices, values = (part if len(part) else part.new_empty(0) for part in parts)
+    return torch.sparse_csr_tensor(offsets, indices, values, entries.shape, check_invariants=False)
 
 
 _MIRRORS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}  # the sign across the diagonal
