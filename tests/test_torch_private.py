@@ -1,5 +1,7 @@
 """Each private API that gapless leans on still does what it is used for."""
 
+import copy
+
 import torch
 from torch.autograd import forward_ad
 from torch.nn.utils import prune
@@ -86,3 +88,16 @@ def test_each_backward_pass_has_its_own_id():
     for _ in range(2):
         (2 * x).backward()
     assert len({*ids, torch_private.backward_pass_id()}) == 3
+
+
+def test_a_load_hook_can_be_removed_from_a_copy():
+    def hook(module, keys):
+        calls.append(module)
+
+    layer, calls = torch.nn.Linear(1, 1), []
+    layer.register_load_state_dict_post_hook(hook)
+    twin = copy.deepcopy(layer)
+    torch_private.forget_load_hook(twin, hook)
+    for each in (layer, twin):
+        each.load_state_dict(layer.state_dict())
+    assert calls == [layer]
