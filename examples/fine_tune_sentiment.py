@@ -22,12 +22,14 @@ import gapless as gl
 
 def read_reviews(path: Path) -> list[tuple[int, str]]:
     reviews = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n")[1:], start=2):
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), start=1):
         label, _, text = line.strip().partition("\t")
-        if label in ("0", "1") and text:
+        if label in ("0", "1") and text and "\t" not in text:
             reviews.append((int(label), text))
-        elif line.strip():
+        elif line.strip() and number > 1:  # the first may be a header
             raise SystemExit(f"{path}, line {number}: expected 0 or 1, a tab and the text.")
+    if not reviews:
+        raise SystemExit(f"{path} holds no review.")
     return reviews
 
 
