@@ -2,23 +2,31 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-KERNEL_TESTS := tests/jit tests/kernels tests/equivariant tests/sparse/test_layers.py
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
+ON_THE_CPU := -m "not slow and not interpreted and not gpu"
+KERNEL_TESTS := tests/jit tests/kernels
+LAYER_TESTS := tests/equivariant tests/sparse/test_layers.py
 # Makes an environment that sees the main one's packages after its own.
 on_top = $(PYTHON) -m venv $(1) && $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CURDIR)/src', sep='\n')" \
 	> $$(echo $(1)/lib/python*/site-packages)/main.pth
 
-.PHONY: demo test test-potentials test-oldest test-install lint docs bench
+.PHONY: demo test test-long test-potentials test-oldest test-install lint docs bench
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
 
-# Everything on the widest target and in Triton's interpreter, then the tests of generated code on each narrower target.
+# The widest target and Triton's interpreter, then the tests of generated code on each narrower target.
+# What would take this too near to 15 minutes is in test-long.
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto
+	$(PYTEST) -m "not example"
 	for target in $$($(BIN)/python -c "from gapless import jit; print(*jit.runnable_targets()[1:])"); do \
 		echo "GAPLESS_CPU=$$target"; \
-		GAPLESS_CPU=$$target OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto -m "not slow and not interpreted and not gpu" $(KERNEL_TESTS) || exit; \
+		GAPLESS_CPU=$$target $(PYTEST) $(ON_THE_CPU) $(KERNEL_TESTS) $$(test $$target = generic || echo $(LAYER_TESTS)) || exit; \
 	done
+
+test-long: $(VENV)/.has-dev
+	$(PYTEST) -m example
+	GAPLESS_CPU=generic $(PYTEST) $(ON_THE_CPU) $(LAYER_TESTS)
 
 # These packages pin different versions of e3nn, so each gets an environment of its own on top of the main one.
 test-potentials: $(VENV)/.has-dev

@@ -25,6 +25,7 @@ def run_example(name, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_sentiment_example_learns(tmp_path):
     rows = [f"{n % 2}\t{'so ' * (n % 7)}{'wonderful' if n % 2 else 'dreadful'}" for n in range(3, 90) if n % 8]
     (tmp_path / "reviews.tsv").write_text("\r\n".join(["label\ttext", *rows, ""]), encoding="utf-8-sig")
@@ -33,6 +34,7 @@ def test_the_sentiment_example_learns(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_pruning_example_reports_each_sparsity(tmp_path):
     trees = ["(4 (2 A) (4 (4 wonderful) (2 film)))", "(0 (2 A) (0 (0 dreadful) (2 film)))", "(2 (2 A) (2 film))", ""]
     for name in ("train.txt", "dev.txt"):
@@ -43,6 +45,7 @@ def test_the_pruning_example_reports_each_sparsity(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_translation_example_learns_and_resumes(tmp_path):
     pairs = [("a cat", "con mèo"), ("a big dog barks", "con chó lớn sủa"), ("yes", "có")] * 10
     for language, side in zip(("en", "vi"), zip(*pairs, strict=True), strict=True):
@@ -54,6 +57,7 @@ def test_the_translation_example_learns_and_resumes(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_tree_example_learns(tmp_path):
     trees = ["(4 (2 A) (4 (4 fine) (2 film)))", "(0 (0 Dull) (2 film))", "(2 film)", ""]
     for name in ("train.txt", "dev.txt"):
@@ -62,6 +66,7 @@ def test_the_tree_example_learns(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_embedding_example_puts_like_sentences_together(tmp_path):
     (tmp_path / "in.txt").write_text("A cat sleeps.\n\nThe kitten is asleep on the warm sofa.\nTax rates rose.\n")
     run_example("embed_sentences.py", tmp_path / "in.txt", tmp_path / "out.npy")
@@ -70,6 +75,7 @@ def test_the_embedding_example_puts_like_sentences_together(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_image_example_labels_each_image(tmp_path):
     Image.new("RGB", (90, 70), "red").save(tmp_path / "a.png")
     Image.new("L", (40, 130), 99).save(tmp_path / "b.jpg")
