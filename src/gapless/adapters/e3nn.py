@@ -43,7 +43,7 @@ def restore(model: nn.Module) -> None:
     for product in filter(is_adapted, instances(model, "e3nn.o3", "TensorProduct")):
         held, twin = getattr(product, RUNNER).state_dict(), _twin(product)
         # Copying an fx module adds buffers. Checkpoints have their keys, and only an fx module can take them again.
-        extra = [name for name in held if name not in getattr(twin, RUNNER).state_dict()]
+        extra = held.keys() - getattr(twin, RUNNER).state_dict().keys()
         if extra and isinstance(getattr(twin, RUNNER), torch.jit.ScriptModule):
             with _without_torchscript():
                 twin = _twin(product)

@@ -76,14 +76,15 @@ def _check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
         )
 
 
-def _check_bias(bias: torch.Tensor, query: torch.Tensor, queries: Offsets, keys: Offsets) -> None:
+def _check_bias(bias: torch.Tensor, call: Call) -> None:
+    query, queries, keys = call.query, call.queries, call.keys
     if bias.dtype not in FLOATS or bias.device != query.device:
         raise TypeError(
             f"attention on {query.device} needs a floating mask or bias there, not {bias.dtype} on {bias.device}. "
             "Convert with .to()."
         )
     heads = query.size(1)
-    pairs, shape = int(queries.lengths @ keys.lengths), tuple(bias.shape)
+    pairs, shape = call.pairs, tuple(bias.shape)
     if len(shape) == 4 and shape[0] in (1, queries.count) and shape[1] in (1, heads):
         for name, size, offsets in (("queries", shape[2], queries), ("keys", shape[3], keys)):
             if size != 1 and size < offsets.longest:
@@ -106,11 +107,12 @@ def _checked_call(*arguments: Any) -> Call:
         raise ValueError(f"attention got {queries.count} items of queries but {keys.count} of keys.")
     if not (0 <= before <= UNLIMITED and 0 <= after <= UNLIMITED):
         raise ValueError(f"an attention window must not be negative, but is ({before}, {after}).")
+    call = Call(query, key, value, queries, keys, bias, seed, scale, before, after, p)
     if bias is not None:
-        _check_bias(bias, query, queries, keys)
+        _check_bias(bias, call)
     if not 0 <= p <= 1:
         raise ValueError(f"a dropout probability must be between 0 and 1, not {p}.")
-    return Call(query, key, value, queries, keys, bias, seed, scale, before, after, p)
+    return call
 
 
 def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
