@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
-ON_THE_CPU := -m "not slow and not interpreted and not gpu"
+ON_THE_CPU := -m "not slow and not long and not interpreted and not gpu"
 KERNEL_TESTS := tests/jit tests/kernels
 LAYER_TESTS := tests/equivariant tests/sparse/test_layers.py
 # Makes an environment that sees the main one's packages after its own.
@@ -18,14 +18,14 @@ demo: $(VENV)/.has-gapless
 # The widest target and Triton's interpreter, then the tests of generated code on each narrower target.
 # What would take this too near to 15 minutes is in test-long.
 test: lint
-	$(PYTEST) -m "not example"
+	$(PYTEST) -m "not example and not long"
 	for target in $$($(BIN)/python -c "from gapless import jit; print(*jit.runnable_targets()[1:])"); do \
 		echo "GAPLESS_CPU=$$target"; \
 		GAPLESS_CPU=$$target $(PYTEST) $(ON_THE_CPU) $(KERNEL_TESTS) $$(test $$target = generic || echo $(LAYER_TESTS)) || exit; \
 	done
 
 test-long: $(VENV)/.has-dev
-	$(PYTEST) -m example
+	$(PYTEST) -m "example or long"
 	GAPLESS_CPU=generic $(PYTEST) $(ON_THE_CPU) $(LAYER_TESTS)
 
 # These packages pin different versions of e3nn, so each gets an environment of its own on top of the main one.
@@ -41,7 +41,7 @@ test-potentials: $(VENV)/.has-dev
 test-oldest: $(VENV)/.has-dev
 	$(call on_top,$(VENV)/oldest)
 	$(VENV)/oldest/bin/python -m pip install --quiet torch==2.11.0
-	OMP_WAIT_POLICY=passive $(VENV)/oldest/bin/python -m pytest -q -n auto -m "not slow and not interpreted and not gpu"
+	OMP_WAIT_POLICY=passive $(VENV)/oldest/bin/python -m pytest -q -n auto -m "not slow and not long and not interpreted and not gpu"
 
 # The committed tree, from a wheel and from a git URL, in an environment that has only the required dependencies.
 test-install: $(VENV)/.has-dev
