@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gapless.dtypes import compute_dtype
-from gapless.jit import exp, kernel, routine
-from gapless.jit.tiles import Matrix, load_tile, multiply, new_tile, store_tile
+from gapless.jit import Matrix, exp, kernel, routine
+from gapless.jit.tiles import load_tile, multiply, new_tile, store_tile
 
 
 @kernel

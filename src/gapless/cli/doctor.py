@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from rich.console import Console
 
-from ..jit import cache, current_target, runnable_targets, threads
+from ..jit import amx, cache, current_target, runnable_targets, threads
 from ..kernels import devices
 from ..measure import seconds
 from ..ragged import pack
@@ -21,11 +21,12 @@ def doctor(console: Console) -> int:
     entries, writable = cache.survey()
     sound = error < 1e-4
     llvmlite = importlib.metadata.version("llvmlite")
+    bf16 = "AMX" if amx.is_usable(target) else "AVX-512 BF16" if target.multiplies_pairs else "fp32"
     caches = f"L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB"
     facts = {
         "versions": f"Python {platform.python_version()}, torch {torch.__version__}, llvmlite {llvmlite}",
         "target": f"{target.name}, tuned for {target.tuned_for}; this CPU runs {', '.join(runnable_targets())}",
-        "vectors": f"{target.registers} registers of {target.vector_bytes * 8} bits; {caches}",
+        "vectors": f"{target.registers} registers of {target.vector_bytes * 8} bits; {caches}; bf16 products in {bf16}",
         "threads": f"{torch.get_num_threads()}, on {threads.runtime_name()}",
         "CPU back end": f"generated code, LLVM {'.'.join(map(str, llvm.llvm_version_info))}",
         "GPU back end": _gpu_back_end(accelerator),

@@ -4,12 +4,12 @@ from .builder import CACHE_LINE, Builder, round_up, routine
 from .cache import cache_folder
 from .kernel import Kernel, Launch, described_kernel, kernel, loaded_kernels
 from .maths import exp, gelu
-from .pointer import Pointer
+from .pointer import Matrix, Pointer
 from .target import Target, current_target, runnable_targets
-from .values import Index, Value, Variable, fma, join, maximum, minimum, where
+from .values import PAIR, Index, Value, Variable, fma, join, maximum, minimum, where
 
 __all__ = [
-    "CACHE_LINE", "Builder", "Index", "Kernel", "Launch", "Pointer", "Target", "Value", "Variable", "cache_folder",
-    "current_target", "described_kernel", "exp", "fma", "gelu", "join", "kernel", "loaded_kernels",
+    "CACHE_LINE", "PAIR", "Builder", "Index", "Kernel", "Launch", "Matrix", "Pointer", "Target", "Value", "Variable",
+    "cache_folder", "current_target", "described_kernel", "exp", "fma", "gelu", "join", "kernel", "loaded_kernels",
     "maximum", "minimum", "round_up", "routine", "runnable_targets", "where",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Conversions between fp32 and the bits of bf16 and fp16. Kernels store halves but never compute in them."""
+"""Conversions between fp32 and the bits of bf16 and fp16."""
 
 import torch
 from llvmlite import ir

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -31,6 +31,10 @@ class Pointer:
 
     def __setitem__(self, at: Index, value: Operand) -> None:
         self.store(at, self.k.value(value, compute_dtype(self.dtype)))
+
+    def view(self, dtype: torch.dtype) -> Pointer:
+        """The same address, as that of another dtype."""
+        return Pointer(self.k, self.ir, dtype)
 
     def in_register(self) -> Pointer:
         """The same address, worked out once. Else x86 code adds an index in each access, which splits an FMA in two."""
@@ -88,3 +92,19 @@ class Pointer:
 
     def _alignment(self) -> Value:
         return self.k.value(self.dtype.itemsize, torch.int32)
+
+
+class Matrix(NamedTuple):
+    """A strided view of memory. Strides count elements; those given as ints specialise the code."""
+
+    data: Pointer
+    row: Index
+    column: Index = 1
+
+    def at(self, i: Index, j: Index = 0) -> Matrix:
+        """The view that starts at row `i` and column `j`."""
+        return Matrix(self.data + (i * self.row + j * self.column), self.row, self.column)
+
+    @property
+    def T(self) -> Matrix:
+        return Matrix(self.data, self.column, self.row)

@@ -1,6 +1,7 @@
 """The CPU that code is generated for: instruction set, vector registers and caches."""
 
 import functools
+import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,10 @@ import llvmlite.binding as llvm
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_BF16 = ("avx512bf16", "amx-tile", "amx-bf16")  # each joins AVX-512 where the CPU has it and those before it
 
 # name: (features it needs, bytes in a vector, vector registers), widest first
-_INSTRUCTION_SETS = {
+_INSTRUCTION_SETS: dict[str, tuple[tuple[str, ...], int, int]] = {
     "avx512": (_AVX512, 64, 32),
     "avx2": (_AVX2, 32, 16),
     "neon": (("neon",), 16, 32),
@@ -37,11 +39,18 @@ class Target:
         """Whether fp16 conversion is an instruction. Elsewhere LLVM calls a library that may be absent."""
         return self.name != "generic"
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction multiplies two bf16 in each lane."""
+        return "avx512bf16" in self.features
+
 
 def describe(name: str, triple: str | None = None) -> Target:
     """The target called `name`, on this machine or, given `triple`, for cross-compilation."""
     features, vector_bytes, registers = _INSTRUCTION_SETS[name]
     native = triple is None and name != "generic"
+    if native and name == "avx512":
+        features += tuple(itertools.takewhile(host_features().__contains__, _BF16))
     return Target(
         name=name,
         triple=triple or llvm.get_process_triple(),

@@ -7,31 +7,16 @@ Loading one absorbs the source's dtype and strides, so the product needs neither
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
 from ..dtypes import compute_dtype
+from . import amx
 from .builder import Builder, round_up, routine
-from .pointer import Pointer
+from .pairs import pairs_in
+from .pointer import Matrix, Pointer
 from .target import Target
-from .values import Index, Value, minimum
-
-
-class Matrix(NamedTuple):
-    """A strided view of memory. Strides count elements; those given as ints specialise the code."""
-
-    data: Pointer
-    row: Index
-    column: Index = 1
-
-    def at(self, i: Index, j: Index = 0) -> Matrix:
-        """The view that starts at row `i` and column `j`."""
-        return Matrix(self.data + (i * self.row + j * self.column), self.row, self.column)
-
-    @property
-    def T(self) -> Matrix:
-        return Matrix(self.data, self.column, self.row)
+from .values import PAIR, Index, Value, minimum, where
 
 
 def register_tile(target: Target) -> tuple[int, int]:
@@ -105,7 +90,6 @@ def store_tile(
                     cell[0] = value + cell[0] if add else value
 
 
-@routine
 def multiply(
     k: Builder, c: Matrix, a: Matrix, b: Matrix, rows: Index, depth: Index, columns: Index, add: bool | Pointer
 ) -> None:
@@ -113,7 +97,37 @@ def multiply(
 
     If `add` is a pointer, each row of `c` is first scaled by its entry there.
     Rows and depth are exact, so stale scratch memory reaches only the padding of `c`.
+    `a` and `b` may hold pairs along the depth. Where AMX is usable, the kernel must then have configured it.
     """
+    depth = pairs_in(depth) if a.data.dtype == PAIR else depth
+    if a.data.dtype == PAIR and _is_one(a.column) and amx.is_usable(k.target):
+        deep = k.value(depth - depth % amx.SIDE, torch.int64)
+        tall = where(deep > 0, rows - rows % amx.SIDE, 0)
+        _multiply_matrices(k, c, a, b, tall, deep, columns, add)
+        with k.when(deep < depth):
+            _multiply_vectors(k, c, a.at(0, deep), b.at(deep), tall, depth - deep, columns, True)
+        c, a, rows, add = c.at(tall), a.at(tall), rows - tall, add + tall if isinstance(add, Pointer) else add
+    _multiply_vectors(k, c, a, b, rows, depth, columns, add)
+
+
+@routine
+def _multiply_matrices(
+    k: Builder, c: Matrix, a: Matrix, b: Matrix, rows: Value, depth: Value, columns: Index, add: bool | Pointer
+) -> None:
+    """Whole registers of the matrix unit."""
+    if isinstance(add, Pointer):
+        with k.loop(0, rows) as i, k.loop(0, columns, amx.SIDE) as j:
+            c.at(i).data.store(j, c.at(i).data.load(j) * add[i])
+    for j, vectors in _pieces(k, (columns + amx.SIDE - 1) // amx.SIDE, amx.WIDTH):
+        with k.loop(0, rows, amx.SIDE) as i, amx.summing(k, c.at(i, j * amx.SIDE), vectors, add is not False) as step:
+            with k.loop(0, depth, amx.SIDE) as at:
+                step(a.at(i, at), b.at(at, j * amx.SIDE))
+
+
+@routine
+def _multiply_vectors(
+    k: Builder, c: Matrix, a: Matrix, b: Matrix, rows: Index, depth: Index, columns: Index, add: bool | Pointer
+) -> None:
     lanes = k.lanes(c.data.dtype)
     height, width = register_tile(k.target)
     for j, vectors in _pieces(k, (columns + lanes - 1) // lanes, width):
@@ -140,7 +154,7 @@ def _multiply_registers(
     with k.loop(0, depth, unroll=4 if whole else 1) as step:
         left, right = a.at(0, step), [b.at(step).data.load(j * lanes) for j in range(vectors)]
         for i, row in enumerate(sums):
-            scalar = k.vector(left.at(i).data[0], dtype)
+            scalar = k.vector(left.at(i).data[0], a.data.dtype)
             for total, vector in zip(row, right, strict=True):
                 total.fma(scalar, vector)
     for i, row in enumerate(sums):

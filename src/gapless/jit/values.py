@@ -11,11 +11,13 @@ from llvmlite import ir
 if TYPE_CHECKING:
     from .builder import Builder
 
+PAIR = torch.uint32  # two bf16 in one lane; see `pairs`
 ELEMENTS: dict[torch.dtype, ir.Type] = {
     torch.float64: ir.DoubleType(),
     torch.float32: ir.FloatType(),
     torch.int64: ir.IntType(64),
     torch.int32: ir.IntType(32),
+    PAIR: ir.IntType(32),
     torch.int16: ir.IntType(16),
     torch.uint16: ir.IntType(16),
     torch.uint8: ir.IntType(8),
@@ -25,6 +27,20 @@ ELEMENTS: dict[torch.dtype, ir.Type] = {
 
 def ir_type(dtype: torch.dtype, lanes: int | None) -> ir.Type:
     return ELEMENTS[dtype] if lanes is None else ir.VectorType(ELEMENTS[dtype], lanes)
+
+
+class _BFloat(ir.Type):
+    """llvmlite has no such type."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT = _BFloat()
+
+
+def bfloats(count: int) -> ir.Type:
+    return ir.VectorType(_BFLOAT, count)
 
 
 def mangled(dtype: torch.dtype, lanes: int | None) -> str:
@@ -105,7 +121,7 @@ class Value:
         elif dtype.is_floating_point:
             name = "uitofp" if unsigned else "sitofp"
         else:
-            name = "zext" if unsigned else "sext" if wider else "trunc"
+            name = "trunc" if dtype.itemsize < self.dtype.itemsize else "zext" if unsigned else "sext"
         return self._cast(name, dtype)
 
     def view(self, dtype: torch.dtype) -> Value:
@@ -177,7 +193,11 @@ def join(parts: Sequence[Value]) -> Value:
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
-    """`a * b + c`, fused where the target can."""
+    """`a * b + c`, fused where the target can. Vectors of pairs add both of their products to an fp32 `c`."""
+    if isinstance(a, Value) and isinstance(c, Value) and a.dtype == PAIR:
+        k, halves = a.k, bfloats(2 * (c.lanes or 1))
+        factors = (v.like(k.ir.bitcast(v.ir, halves)) for v in unify(a, b))
+        return c.like(k.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", ir_type(c.dtype, c.lanes), c, *factors))
     x, y, z = unify(a, b, c)
     return x.like(x.k.intrinsic(f"llvm.fmuladd.{mangled(x.dtype, x.lanes)}", ir_type(x.dtype, x.lanes), x, y, z))
 

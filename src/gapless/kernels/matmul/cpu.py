@@ -3,9 +3,9 @@
 import torch
 
 from ...dtypes import compute_dtype
-from ...jit import Builder, current_target, kernel, round_up
+from ...jit import Builder, Matrix, current_target, kernel, round_up
 from ...jit.target import Target
-from ...jit.tiles import Matrix, clear_tile, load_tile, multiply, new_tile, register_tile, store_tile
+from ...jit.tiles import clear_tile, load_tile, multiply, new_tile, register_tile, store_tile
 from ..devices import host_tensor
 from ..memory import new_result
 from .plan import BLOCK_FIELDS, Product

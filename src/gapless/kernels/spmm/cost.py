@@ -36,8 +36,19 @@ def prefers_dense(pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dens
     rate = max((rates[name] for name in host_features() & set(rates)), default=_EMULATED_RATE) if rates else 1.0
     dense = cells * max(tokens / lanes * dense_fma / rate, dtype.itemsize * _DENSE_BYTE)
     vectors, fma = -(-tokens // lanes), _SPARSE_FMA[plan_of(pattern).heights[0]]
+    if dtype == torch.bfloat16 and target.multiplies_pairs:
+        fma /= _paired_rate(pattern, rate)
     sparse = pattern.count * max(_SPARSE_VALUE, vectors * fma if tokens > 1 else 0)
     sparse += (tokens > 1) * vectors * (pattern.rows + groups * pattern.columns) * _TRANSPOSE
     if stored_dense:
         return dense <= sparse + pattern.count * _MOVE + cells * dtype.itemsize * _DENSE_BYTE
     return dense + pattern.count * _MOVE + 2 * cells * dtype.itemsize * _DENSE_BYTE < sparse
+
+
+def _paired_rate(pattern: Pattern, dense_rate: float) -> float:
+    """Of our own bf16 products over fp32's."""
+    from .cpu.tasks import matrix_depth
+
+    if paired := pattern.paired():
+        return max(dense_rate / 2, 2.0) if matrix_depth(paired) else 2.0
+    return 1.5 if plan_of(pattern).heights[0] > 1 else 1.0

@@ -110,6 +110,20 @@ class Pattern:
 
         return self if groups == 1 else self.derive(("groups", groups), make)
 
+    def paired(self) -> Pattern | None:
+        """The pattern of pairs of columns, if its nonzeros all come in such pairs."""
+
+        def make() -> Pattern | None:
+            if self.columns % 2 or self.block[1] % 2:
+                return None
+            return Pattern((self.rows, self.columns // 2), self.offsets // 2, self.indices[::2] // 2)
+
+        return self.derive("paired", make)
+
+    def padded_indices(self) -> torch.Tensor:
+        """The indices, and the zeros that follow them in the code."""
+        return host_tensor(self.code.numpy()[4 * (_HEADER + self.rows + 1) :].view(self.indices.dtype))
+
     def transposed(self, taps: int = 1) -> tuple[Pattern, torch.Tensor]:
         """The pattern with `(row, (channel, tap))` moved to `(channel, (row, tap))`, and its values' old places."""
 

@@ -1,11 +1,10 @@
 """The order in which the CPU kernels walk a pattern. It points into the values and never copies them.
 
-A *group* is one, two or four neighbouring rows with the same columns: one load of activations feeds them all.
+A *group* is one, two or four neighbouring rows with the same columns, or 16 for a matrix unit: one load of activations
+feeds them all.
 A *band* is a run of rows with about an equal share of the work; threads take whole bands.
 A *slab* is a run of columns whose activations fit in L1. A *segment* is a group's nonzeros in one slab.
 """
-
-import functools
 
 import numpy as np
 import torch
@@ -14,24 +13,25 @@ from ..devices import host_tensor
 from ..offsets import Integers, running_sum
 from .pattern import Pattern
 
-BAND_ROWS = 128
+BAND_ROWS = 128  # at most
 ALIGN = 16  # bands start at multiples of this, so results are stored in whole vectors
-LOOK_AHEAD = 3  # segments that a kernel may read past the one that it is at
+LOOK_AHEAD = 4  # segments that a kernel may read past those that it is at
 _ROW_COST = 8  # of clearing and storing a row, in nonzeros
 _RARE = 0.05  # a height that holds less of the nonzeros is not worth a kernel of its own
 
 
 class Plan:
-    def __init__(self, pattern: Pattern) -> None:
+    def __init__(self, pattern: Pattern, band_rows: int, heights: tuple[int, ...]) -> None:
         self._shape, self._offsets, self._indices = pattern.shape, pattern.offsets, pattern.indices
-        self._height_at = _group_heights(pattern)
+        self._height_at = _group_heights(pattern, heights)
         self.heights = tuple(int(h) for h in np.unique(self._height_at)[::-1] if h) or (1,)
         self._cost = self._offsets + _ROW_COST * np.arange(pattern.rows + 1)
-        self.bands = _cut(self._cost, np.append(np.arange(0, pattern.rows, ALIGN), pattern.rows), BAND_ROWS, 1)
+        self.bands = _cut(self._cost, np.append(np.arange(0, pattern.rows, ALIGN), pattern.rows), band_rows, 1)
         self.index_dtype = torch.from_numpy(self._indices).dtype
-        arrays = {"offsets": self._offsets, "indices": self._indices, "bands": self.bands, "height_at": self._height_at}
+        arrays = {"offsets": self._offsets, "bands": self.bands, "height_at": self._height_at}
         arrays["lengths"] = np.pad(np.diff(self._offsets), (0, BAND_ROWS))  # a look ahead may land in the padding
         self.arguments = {name: host_tensor(array) for name, array in arrays.items()}
+        self.arguments["indices"] = pattern.padded_indices()
         self._segments: dict[int, dict[str, torch.Tensor]] = {}
         self._parts: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -70,20 +70,22 @@ class Plan:
         return self._segments[depth]
 
 
-def plan_of(pattern: Pattern) -> Plan:
-    return pattern.derive(Plan, functools.partial(Plan, pattern))
+def plan_of(pattern: Pattern, heights: tuple[int, ...] = (4, 2, 1)) -> Plan:
+    """With bands so low that each thread gets two, where the rows suffice."""
+    band_rows = min(max(pattern.rows // (2 * torch.get_num_threads() * ALIGN), 1) * ALIGN, BAND_ROWS)
+    return pattern.derive((Plan, band_rows, heights), lambda: Plan(pattern, band_rows, heights))
 
 
-def _group_heights(pattern: Pattern) -> np.ndarray:
+def _group_heights(pattern: Pattern, allowed: tuple[int, ...]) -> np.ndarray:
     """The height of the group that starts at each row, and 0 inside a group."""
     lengths, rows = np.diff(pattern.offsets), np.arange(pattern.rows)
     starts = np.flatnonzero(~pattern.repeats() | (rows % ALIGN == 0))
     sizes = np.diff(starts, append=pattern.rows)
     at, size = rows - np.repeat(starts, sizes), np.repeat(sizes, sizes)
     heights = np.zeros(pattern.rows, dtype=np.int64)
-    for height in (4, 2, 1):
+    for height in allowed:
         fits = (heights == 0) & (at // height < size // height)
-        if height == 1 or lengths[fits].sum() > _RARE * pattern.count:
+        if height == allowed[-1] or lengths[fits].sum() > _RARE * pattern.count:
             heights[fits] = height
     return np.where(at % heights == 0, heights, 0).astype(np.uint8)
 

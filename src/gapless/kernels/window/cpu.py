@@ -7,8 +7,21 @@ import torch
 import torch.nn.functional as F
 
 from ...dtypes import compute_dtype
-from ...jit import Builder, Index, Pointer, Target, Value, current_target, kernel, maximum, minimum, round_up, where
-from ...jit.tiles import Matrix, multiply, new_tile, register_tile
+from ...jit import (
+    Builder,
+    Index,
+    Matrix,
+    Pointer,
+    Target,
+    Value,
+    current_target,
+    kernel,
+    maximum,
+    minimum,
+    round_up,
+    where,
+)
+from ...jit.tiles import multiply, new_tile, register_tile
 from ..devices import host_tensor
 from ..memory import new_result
 from .plan import Geometry

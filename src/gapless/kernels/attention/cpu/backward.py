@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from ....jit import Builder, Value, exp, kernel, maximum, minimum, where
-from ....jit.tiles import clear_tile, load_tile, multiply, new_tile, store_tile
+from ....jit.tiles import clear_tile, multiply, new_tile, store_tile
 from ..plan import Variant
 from .steps import Attention, Block, Heads, Pairs
 
@@ -17,26 +17,26 @@ def attention_backward(k: Builder, variant: Variant, bias_grad: bool) -> None:
     grad, key_grad, value_grad = (Heads(k, name, variant.dtype) for name in ("grad", "key_grad", "value_grad"))
     query_grad = Heads(k, "query_grad", dtype)  # summed across blocks of keys, so never a half
     pair_grad = Pairs(k, "bias_grad", dtype) if bias_grad else None
-    keys, key_sums = new_tile(k, dtype, resident, dim), new_tile(k, dtype, resident, dim)
-    values, value_sums = new_tile(k, dtype, resident, value_dim), new_tile(k, dtype, resident, value_dim)
-    queries, query_sums, query_panel = (
-        new_tile(k, dtype, tile, dim),
-        new_tile(k, dtype, tile, dim),
-        new_tile(k, dtype, dim, tile),
-    )
-    grads, grad_panel = new_tile(k, dtype, tile, value_dim), new_tile(k, dtype, value_dim, tile)
+    f = a.factors
+    keys, values = f.new_across(resident, dim), f.new_across(resident, value_dim)
+    keys_down = f.new_down(resident, dim) if a.is_paired else keys
+    key_sums, value_sums = new_tile(k, dtype, resident, dim), new_tile(k, dtype, resident, value_dim)
+    queries, query_panel, query_sums = f.new_down(tile, dim), f.new_down(dim, tile), new_tile(k, dtype, tile, dim)
+    grads, grad_panel = f.new_down(tile, value_dim), f.new_down(value_dim, tile)
     score_grads, deltas = new_tile(k, dtype, key_tile, tile), k.scratch(dtype, tile)
 
     def load_queries(row: Value, head: Value, count: Value) -> None:
         """Queries and output gradients, each both ways round, and each query's `grad . out`."""
-        load_tile(k, queries, a.query.at(row, head), count, dim, a.scale)
-        load_tile(k, grads, grad.at(row, head), count, value_dim)
-        load_tile(k, query_panel, queries.T, dim, count)
-        load_tile(k, grad_panel, grads.T, value_dim, count)
+        given = a.query.at(row, head), grad.at(row, head)
+        f.load_down(queries, given[0], count, dim, a.early_scale)
+        f.load_down(grads, given[1], count, value_dim)
+        query_rows, grad_rows = given if a.is_paired else (queries, grads)
+        f.load_transposed(query_panel, query_rows, count, dim)
+        f.load_transposed(grad_panel, grad_rows, count, value_dim)
         with k.loop(0, count) as i:
             dot = k.variable(k.vector(0, dtype))
             for j, tail in k.strips(value_dim, lanes):
-                dot.fma(grads.at(i).data.load(j), a.out.at(row + i, head).data.load(j, tail))
+                dot.fma(grad_rows.at(i).data.load(j, tail), a.out.at(row + i, head).data.load(j, tail))
             deltas[i] = dot.reduce(Value.__add__)
 
     def differentiate_softmax(row: Value, head: Value, block: Block) -> None:
@@ -63,9 +63,10 @@ def attention_backward(k: Builder, variant: Variant, bias_grad: bool) -> None:
             a.score(task, head, keys.at(j), query_panel, block)
             multiply(k, score_grads, values.at(j), grad_panel, size, value_dim, count, False)
             differentiate_softmax(row, head, block)
-            multiply(k, value_sums.at(j), a.scores, grads, size, count, value_dim, True)
-            multiply(k, key_sums.at(j), score_grads, queries, size, count, dim, True)
-            multiply(k, query_sums, score_grads.T, keys.at(j), count, size, dim, True)
+            multiply(k, value_sums.at(j), f.left(a.scores, key_tile, size, count), grads, size, count, value_dim, True)
+            multiply(k, key_sums.at(j), f.left(score_grads, key_tile, size, count), queries, size, count, dim, True)
+            by_query = f.left(score_grads, key_tile, size, count, transposed=True)
+            multiply(k, query_sums, by_query, keys_down.at(j // f.step), count, size, dim, True)
             if pair_grad:
                 store_tile(k, pair_grad.of(task, head).at(first, at), score_grads, size, count)
         target, is_first = query_grad.at(task.grad_start + at, head), start.equals(task.first)
@@ -78,8 +79,10 @@ def attention_backward(k: Builder, variant: Variant, bias_grad: bool) -> None:
         # The first block of keys writes every query's gradient, so there is one even without keys.
         with k.loop(task.first, maximum(task.last, task.first + 1), resident) as start:
             row, span = task.key_start + start, minimum(task.last - start, resident)
-            load_tile(k, keys, a.key.at(row, key_head), span, dim)
-            load_tile(k, values, a.value.at(row, key_head), span, value_dim)
+            f.load_across(keys, a.key.at(row, key_head), span, dim)
+            if a.is_paired:
+                f.load_down(keys_down, a.key.at(row, key_head), span, dim)
+            f.load_across(values, a.value.at(row, key_head), span, value_dim)
             clear_tile(k, key_sums, span)
             clear_tile(k, value_sums, span)
             is_first = start.equals(task.first)
@@ -87,5 +90,5 @@ def attention_backward(k: Builder, variant: Variant, bias_grad: bool) -> None:
             high = where(is_first, task.queries, minimum(start + span + a.before, task.queries))
             with k.loop(key_head * a.group, (key_head + 1) * a.group) as head, k.blocks(low, high, tile) as (at, count):
                 visit(task, head, at, count, start, span)
-            store_tile(k, key_grad.at(row, key_head), key_sums, span, dim)
+            store_tile(k, key_grad.at(row, key_head), key_sums, span, dim, a.late_scale)
             store_tile(k, value_grad.at(row, key_head), value_sums, span, value_dim)

@@ -3,7 +3,7 @@
 import torch
 
 from ....jit import Builder, Value, exp, kernel, maximum, round_up, where
-from ....jit.tiles import clear_tile, load_tile, multiply, new_tile, store_tile
+from ....jit.tiles import clear_tile, multiply, new_tile, store_tile
 from ..plan import Variant
 from .steps import Attention, Block, finite
 
@@ -14,9 +14,10 @@ def attention_forward(k: Builder, variant: Variant) -> None:
     a = Attention(k, variant, operands=1)
     dim, value_dim, dtype, lanes = variant.dim, variant.value_dim, a.dtype, a.lanes
     tile, key_tile, resident = a.tiling
-    panel_rows = round_up(dim, lanes)
-    panels = new_tile(k, dtype, resident // tile * panel_rows, tile)  # each tile's queries, transposed
-    keys, values = new_tile(k, dtype, key_tile, dim), new_tile(k, dtype, key_tile, value_dim)
+    f = a.factors
+    panel_rows = round_up(dim, f.step * lanes) // f.step
+    panels = f.new_down(resident // tile * panel_rows * f.step, tile)  # each tile's queries, transposed
+    keys, values = f.new_across(key_tile, dim), f.new_down(key_tile, value_dim)
     outputs = new_tile(k, dtype, resident, value_dim)
     peaks, sums, decays = k.scratch(dtype, resident), k.scratch(dtype, resident), k.scratch(dtype, tile)
 
@@ -40,22 +41,24 @@ def attention_forward(k: Builder, variant: Variant) -> None:
     with a.tasks() as task, k.loop(task.head, task.head_stop) as head:
         row, count = task.query_start + task.first, task.last - task.first
         with k.blocks(0, count, tile) as (at, size):
-            load_tile(k, panels.at(at // tile * panel_rows), a.query.at(row + at, head).T, dim, size, a.scale)
+            f.load_transposed(panels.at(at // tile * panel_rows), a.query.at(row + at, head), size, dim, a.early_scale)
         clear_tile(k, outputs, count)
         with k.loop(0, count, lanes) as i:
             peaks.store(i, k.vector(-torch.inf, dtype))
             sums.store(i, k.vector(0, dtype))
 
         with k.blocks(*a.visible(task.first, count, k.value(0, torch.int64), task.keys), key_tile) as (start, span):
-            load_tile(k, keys, a.key.at(task.key_start + start, head // a.group), span, dim)
-            load_tile(k, values, a.value.at(task.key_start + start, head // a.group), span, value_dim)
+            f.load_across(keys, a.key.at(task.key_start + start, head // a.group), span, dim)
+            f.load_down(values, a.value.at(task.key_start + start, head // a.group), span, value_dim)
             with k.blocks(0, count, tile) as (at, size):
                 low, high = a.visible(task.first + at, size, start, start + span)
                 with k.when(low < high):
                     block = Block(task.first + at, size, low, high - low)
                     a.score(task, head, keys.at(low - start), panels.at(at // tile * panel_rows), block)
                     soften(row + at, head, at, block)
-                    multiply(k, outputs.at(at), a.scores.T, values.at(low - start), size, block.keys, value_dim, decays)
+                    weights = f.left(a.scores, key_tile, block.keys, size, transposed=True)
+                    seen = values.at((low - start) // f.step)
+                    multiply(k, outputs.at(at), weights, seen, size, block.keys, value_dim, decays)
 
         saved_peaks, saved_inverses = a.stats(row, head)
         for n, tail in k.strips(count, lanes):

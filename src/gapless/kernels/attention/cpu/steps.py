@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import Builder, Pointer, Target, Value, maximum, minimum, round_up, where
-from ....jit.tiles import Matrix, load_tile, multiply, new_tile, register_tile
+from ....jit import Builder, Matrix, Pointer, Target, Value, maximum, minimum, round_up, where
+from ....jit.tiles import load_tile, multiply, new_tile, register_tile
 from ...dropout.cpu import Dropper
 from ...memory import unit_stride
 from ..plan import FIELDS, PAIR_STRIDES, Variant
+from .factors import Factors, PairedFactors
 
 
 class Tiling(NamedTuple):
@@ -87,6 +88,10 @@ class Attention:
         )
         self.heads, self.group, self.before, self.after = map(k.integer, ("heads", "group", "before", "after"))
         self.scale = k.real("scale", self.dtype)
+        self.is_paired = variant.dtype == torch.bfloat16 and k.target.multiplies_pairs
+        self.factors = PairedFactors(k, self.tiling.queries) if self.is_paired else Factors(k, self.dtype)
+        # The scale goes into the queries as they are loaded, or else into what is made from them.
+        self.early_scale, self.late_scale = (None, self.scale) if self.is_paired else (self.scale, None)
         self.scores = new_tile(k, self.dtype, self.tiling.keys, self.tiling.queries)
         self._table, self._stats, self._total = (
             k.pointer("table", torch.int64),
@@ -102,7 +107,7 @@ class Attention:
 
     @contextmanager
     def tasks(self) -> Iterator[SimpleNamespace]:
-        with self.k.tasks() as number:
+        with self.factors.prepared(), self.k.tasks() as number:
             yield SimpleNamespace(**{name: self._table[number * len(FIELDS) + i] for i, name in enumerate(FIELDS)})
 
     def stats(self, row: Value, head: Value) -> tuple[Pointer, Pointer]:
@@ -111,18 +116,26 @@ class Attention:
         return peaks, peaks + self._total
 
     def visible(self, first: Value, count: Value, start: Value, stop: Value) -> tuple[Value, Value]:
-        """The part of keys [start, stop) that any of `count` queries from `first` on can see."""
-        return maximum(start, first - self.before), minimum(stop, first + count + self.after)
+        """The part of keys [start, stop) that any of `count` queries from `first` on can see.
+
+        It begins a whole number of pairs after `start`.
+        """
+        skipped = maximum(first - self.before - start, 0)
+        return start + skipped - skipped % self.factors.step, minimum(stop, first + count + self.after)
 
     def score(self, task: SimpleNamespace, head: Value, keys: Matrix, queries: Matrix, block: Block) -> None:
         """Fills the tile of scores: products, plus the bias, with -inf outside the window."""
         k, scores = self.k, self.scores
         multiply(k, scores, keys, queries, block.keys, self.variant.dim, block.queries, False)
         if self.variant.bias is not None:
-            bias = self._bias_tile
-            load_tile(k, bias, self._bias.of(task, head).at(block.key, block.query), block.keys, block.queries)
+            bias = self._bias.of(task, head).at(block.key, block.query)
+            load_tile(k, self._bias_tile, bias, block.keys, block.queries)
+        if self.variant.bias is not None or self.late_scale is not None:
             with k.loop(0, block.keys) as j, k.loop(0, block.queries, self.lanes) as i:
-                scores.at(j).data.store(i, scores.at(j).data.load(i) + bias.at(j).data.load(i))
+                score = scores.at(j).data.load(i)
+                score = score if self.late_scale is None else score * self.late_scale
+                score = score if self.variant.bias is None else score + self._bias_tile.at(j).data.load(i)
+                scores.at(j).data.store(i, score)
         lead = block.key - block.query  # how far the first key is ahead of the first query
         with k.when((lead + block.keys - 1 > self.after) | (lead - block.queries + 1 < -self.before)):
             with k.loop(0, block.keys) as j, k.loop(0, block.queries, self.lanes) as i:

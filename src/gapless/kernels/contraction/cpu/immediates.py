@@ -3,8 +3,7 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from ....jit import Builder, Index, Pointer, Value, Variable, fma, routine
-from ....jit.tiles import Matrix
+from ....jit import Builder, Index, Matrix, Pointer, Value, Variable, fma, routine
 from ..plan import Terms, Tree
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import Builder, Index, Pointer, Value, round_up, routine
-from ....jit.tiles import Matrix, load_tile, new_tile
+from ....jit import Builder, Index, Matrix, Pointer, Value, round_up, routine
+from ....jit.tiles import load_tile, new_tile
 from ..plan import Path
 from .immediates import Use
 from .schedule import inner_wanted

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import CACHE_LINE, Builder, Index, Pointer, Value, Variable, described_kernel, minimum, round_up
-from ....jit.tiles import Matrix
+from ....jit import CACHE_LINE, Builder, Index, Matrix, Pointer, Value, Variable, described_kernel, minimum, round_up
 from ..plan import RECEIVER, SAMPLE, SENDER, SHARED
 from .immediates import Use, with_immediates
 from .mixing import Batch, Mixer

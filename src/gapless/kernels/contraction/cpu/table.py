@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ....jit import Builder, Index, Pointer, Value, routine
-from ....jit.tiles import Matrix
+from ....jit import Builder, Index, Matrix, Pointer, Value, routine
 from ...devices import host_tensor
 from ..plan import Terms
 from .immediates import Use

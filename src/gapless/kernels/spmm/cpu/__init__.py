@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import Launch, current_target
+from ....jit import Launch, amx, current_target
 from ...memory import new_result, unit_stride
 from ..call import Product, grouped
 from ..pattern import Pattern
@@ -18,12 +18,12 @@ from .full import full_launch
 from .moves import REORDER_TASK, sparse_move, sparse_reorder
 from .product import sparse_product
 from .sampled import sparse_sampled
+from .tasks import cut, matrix_depth, walking
 from .walk import Access, sizes_for
 
 _FEW_VECTORS = 3  # of tokens, up to which slabs cost more than they save
-_SHORT_SEGMENT = 10  # nonzeros: with fewer, reloading the sums costs more than a slab that outgrows L1
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_ROWS, _PLANES = Access("rows"), Access("planes")
+_ROWS, _PAIRS, _PLANES = Access("rows"), Access("pairs"), Access("planes")
 _CHANGING = ("x", "values", "bias", "out")
 
 
@@ -66,6 +66,9 @@ def _linear_launch(pattern: Pattern, tokens: int, stride: int, dtype: torch.dtyp
     plan, lanes = plan_of(pattern), current_target().vector_bytes // compute_dtype(dtype).itemsize
     constants, vectors = (dtype, plan.index_dtype, plan.heights), -(-tokens // lanes)
     sizes = {"x_stride": stride, "out_stride": pattern.rows}
+    has_pairs = dtype == torch.bfloat16 and current_target().multiplies_pairs and stride % 2 == 0
+    if tokens > 1 and has_pairs and (paired := pattern.paired()):
+        return _panel_launch(paired, dtype, 1, tokens, _PAIRS, _ROWS, activation, sizes | {"x_stride": stride // 2})
     if tokens == 1:
         code = sparse_product_of_one(*constants, math.gcd(pattern.block[1], pattern.columns, lanes, 8), activation)
     elif 0 < vectors <= _FEW_VECTORS and pattern.columns <= 2**16:
@@ -117,11 +120,9 @@ def sampled(grad: torch.Tensor, x: torch.Tensor, pattern: Pattern, window: Windo
         grad, x, images, tokens = grad.contiguous(), x.contiguous(), len(x), math.prod(grad.shape[2:])
         grads, (reads, arguments) = _PLANES, _reading(x, window, grad.shape, adjoint=False)
         arguments["grad_stride"] = pattern.rows * tokens
-    plan, threads = plan_of(pattern), torch.get_num_threads()
-    # Each task transposes its rows of `grad` and its columns of `x`, so cut the longer side.
-    arguments |= _walking(pattern, x.dtype, tokens, threads if pattern.rows >= pattern.columns else 1)
-    parts = max(arguments["part_count"], 1)
-    shares = threads // math.gcd(threads, parts) if parts < 4 * threads else 1
+    plan = plan_of(pattern)
+    parts, shares = cut(pattern, plan, x.dtype, None)
+    arguments |= walking(pattern, plan, x.dtype, tokens, parts)
     out = torch.zeros(pattern.count, dtype=compute_dtype(x.dtype), device=x.device)
     sparse_sampled(x.dtype, plan.index_dtype, plan.heights, reads, grads).launch(
         arguments["part_count"] * shares,
@@ -165,16 +166,6 @@ def _reading(x: torch.Tensor, window: Window, shape: Sequence[int], adjoint: boo
     return Access("adjoint" if adjoint else "windows", window.size), arguments
 
 
-def _walking(pattern: Pattern, dtype: torch.dtype, tokens: int, parts: int) -> dict[str, Any]:
-    """The arguments that `Walk` declares, for a multiple of `parts` parts."""
-    plan, sizes = plan_of(pattern), sizes_for(current_target(), dtype)
-    deep = plan.heights[0] > 1 or pattern.density * sizes.depth / 2 < _SHORT_SEGMENT
-    depth, cuts = sizes.depth if deep else sizes.depth // 2, plan.parts(sizes.rows, parts)
-    counts = {"part_count": len(cuts) - 1, "band_count": len(plan.bands) - 1, "panels": -(-tokens // sizes.width)}
-    extents = {"columns": pattern.columns, "tokens": tokens, "depth": depth, "parts": cuts}
-    return plan.arguments | plan.segments(depth) | counts | extents
-
-
 def _panel_launch(
     pattern: Pattern,
     dtype: torch.dtype,
@@ -185,9 +176,10 @@ def _panel_launch(
     activation: str | None,
     arguments: dict[str, Any],
 ) -> Launch:
-    plan, threads = plan_of(pattern), torch.get_num_threads()
+    depth = matrix_depth(pattern) if reads == _PAIRS and amx.is_usable(current_target()) else 0
+    plan = plan_of(pattern, (amx.SIDE,)) if depth else plan_of(pattern)
     panels = images * -(-tokens // sizes_for(current_target(), dtype).width)
-    walking = _walking(pattern, dtype, tokens, threads // math.gcd(threads, panels) if panels < 4 * threads else 1)
-    code = sparse_product(dtype, plan.index_dtype, plan.heights, reads, writes, activation)
+    arguments = arguments | walking(pattern, plan, dtype, tokens, cut(pattern, plan, dtype, panels)[0])
+    code = sparse_product(dtype, plan.index_dtype, plan.heights, reads, writes, activation, depth)
     work = (pattern.count + pattern.rows) * images * tokens
-    return Launch(code, panels * walking["part_count"], work, _CHANGING, **walking, **arguments)
+    return Launch(code, panels * arguments["part_count"], work, _CHANGING, **arguments)

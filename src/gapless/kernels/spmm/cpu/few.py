@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import Builder, Index, Pointer, Value, join, kernel, routine, where
-from ....jit.tiles import Matrix, new_tile
+from ....jit import Builder, Index, Matrix, Pointer, Value, join, kernel, routine, where
+from ....jit.tiles import new_tile
 from ..plan import BAND_ROWS
 from .panels import ACTIVATIONS, Rows, Tokens
-from .product import add_column, bias_of
+from .product import add_columns, bias_of
 
 
 class _Groups:
@@ -106,7 +106,7 @@ def _multiply(
     sets = [[[k.variable(k.vector(0, dtype)) for _ in strip] for _ in range(height)] for _ in range(chains)]
 
     def add(chain: int, i: Index) -> None:
-        add_column(k, sets[chain], panel.at(columns[i].to(torch.int64)).data, strip, weights.at(0, i))
+        add_columns(k, sets[chain], [panel.at(columns[i].to(torch.int64)).data], strip, weights.at(0, i))
 
     with k.loop(0, length - length % chains, chains) as i:
         for chain in range(chains):

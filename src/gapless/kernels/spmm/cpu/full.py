@@ -2,8 +2,8 @@
 
 import torch
 
-from ....jit import Builder, Launch, Value, kernel, minimum, routine
-from ....jit.tiles import Matrix, new_tile
+from ....jit import Builder, Launch, Matrix, Value, kernel, minimum, routine
+from ....jit.tiles import new_tile
 from ..cost import FULL_TOKENS
 from .panels import ACTIVATIONS
 from .product import bias_of

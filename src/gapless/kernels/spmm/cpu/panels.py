@@ -8,8 +8,23 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import CACHE_LINE, Builder, Index, Pointer, Value, exp, fma, gelu, maximum, minimum, routine, where
-from ....jit.tiles import Matrix, transpose
+from ....jit import (
+    CACHE_LINE,
+    PAIR,
+    Builder,
+    Index,
+    Matrix,
+    Pointer,
+    Value,
+    exp,
+    fma,
+    gelu,
+    maximum,
+    minimum,
+    routine,
+    where,
+)
+from ....jit.tiles import transpose
 
 ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
     None: lambda x: x,
@@ -30,11 +45,11 @@ class Tokens(NamedTuple):
 
 
 class Rows:
-    """A tensor of `(images * tokens, features)`."""
+    """A tensor of `(images * tokens, features)`. If it is `paired`, its features and its stride count bf16 pairs."""
 
-    def __init__(self, k: Builder, name: str, dtype: torch.dtype, tokens: Value) -> None:
+    def __init__(self, k: Builder, name: str, dtype: torch.dtype, tokens: Value, paired: bool = False) -> None:
         self._k, self._tokens = k, tokens
-        self._matrix = Matrix(k.pointer(name, dtype), k.integer(f"{name}_stride"))
+        self._matrix = Matrix(k.pointer(name, dtype).view(PAIR if paired else dtype), k.integer(f"{name}_stride"))
 
     def prepare(self, tokens: Tokens) -> None:
         """Rows need no table of places."""

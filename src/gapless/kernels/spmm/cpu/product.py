@@ -1,12 +1,15 @@
 """A sparse matrix times many tokens."""
 
+import contextlib
+
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import Builder, Pointer, Value, Variable, kernel, routine
-from ....jit.tiles import Matrix, new_tile
+from ....jit import PAIR, Builder, Matrix, Pointer, Value, Variable, amx, kernel, routine
+from ....jit.pairs import pair
+from ....jit.tiles import new_tile
 from .panels import Windows
-from .walk import Access, Run, Walk
+from .walk import SUMS, Access, Run, Segment, Walk
 
 
 @kernel
@@ -18,15 +21,20 @@ def sparse_product(
     reads: Access,
     writes: Access,
     activation: str | None,
+    matrix_depth: int = 0,
 ) -> None:
-    """A task is one panel of tokens and one part of the rows. Its sums stay in L2 while slabs pass through L1."""
+    """A task is one panel of tokens and one part of the rows. Its sums stay in L2 while slabs pass through L1.
+
+    With `matrix_depth`, the pattern has blocks of that many pairs of columns, and they go to the matrix unit.
+    """
     walk = Walk(k, dtype, index, heights)
     vectors, width, depth, most_rows = walk.sizes
     x, out = (access.declare(k, name, dtype, walk.tokens, width) for access, name in ((reads, "x"), (writes, "out")))
     assert not isinstance(out, Windows)
-    values, bias = k.pointer("values", dtype), k.pointer("bias", dtype)
-    panel, sums = new_tile(k, dtype, depth, width), new_tile(k, dtype, most_rows, width)
-    with k.tasks() as task:
+    held = PAIR if reads.kind == "pairs" else dtype
+    values, bias = k.pointer("values", dtype).view(held), k.pointer("bias", dtype)
+    panel, sums = new_tile(k, held, depth, width), new_tile(k, dtype, most_rows, width)
+    with amx.configured(k, matrix_depth) if matrix_depth else contextlib.nullcontext(), k.tasks() as task:
         part, tokens = task % walk.part_count, walk.panel(task // walk.part_count)
         first, rows = walk.rows(part)
         used = (tokens.size + k.lanes(dtype) - 1) // k.lanes(dtype)
@@ -36,7 +44,8 @@ def sparse_product(
             x.load(panel, tokens, column, size)
             for row, run in walk.runs(part, column):
                 for count in k.cases(used, range(1, vectors + 1)):
-                    _multiply(k, sums.at(row - first), run, values, panel.at(0 - column), count)
+                    operands = sums.at(row - first), run, values, panel.at(0 - column), count
+                    _multiply_blocks(k, *operands, matrix_depth) if matrix_depth else _multiply(k, *operands)
         out.store(sums, tokens, first, rows, activation)
 
 
@@ -57,25 +66,58 @@ def bias_of(k: Builder, bias: Pointer, row: Value) -> Value:
 
 @routine
 def _multiply(k: Builder, sums: Matrix, run: Run, values: Pointer, panel: Matrix, vectors: int) -> None:
-    """Each column of a segment costs `height` broadcasts and `vectors` loads for `height * vectors` FMAs."""
+    """Each column of a segment costs `height` broadcasts and `vectors` loads for `height * vectors` FMAs.
+
+    Where one segment has too few sums to keep the FMA units busy, two go side by side.
+    """
     lanes, most = k.lanes(values.dtype), (k.target.registers - 1) // (run.height + (run.height > 1))
-    passes = -(-vectors // most)
-    for rows, length, columns, weights in run.each(k, values, sums, vectors * lanes):
+    passes, busy = -(-vectors // most), 2 * SUMS if values.dtype == PAIR else SUMS  # a pair's product takes longer
+    for segments in run.each(k, values, sums, vectors * lanes, 1 + (run.height * vectors < busy)):
         for n in range(passes):
             strip = range(n * vectors // passes * lanes, (n + 1) * vectors // passes * lanes, lanes)
-            totals = [[k.variable(rows.at(r).data.load(at)) for at in strip] for r in range(run.height)]
-            with k.loop(0, length) as i:
-                add_column(k, totals, panel.at(columns[i].to(torch.int64)).data, strip, weights.at(0, i))
-            for r, line in enumerate(totals):
-                for at, total in zip(strip, line, strict=True):
-                    rows.at(r).data.store(at, total)
+            _add_segments(k, segments, run.height, panel, strip)
 
 
-def add_column(k: Builder, totals: list[list[Variable]], column: Pointer, strip: range, weights: Matrix) -> None:
-    """Adds a column of a group's weights times a strip of that feature's tokens."""
-    column = column.in_register() if len(totals) == 1 and len(strip) > 1 else column
-    tokens = [column.load(at) for at in strip]
+def _add_segments(k: Builder, segments: list[Segment], height: int, panel: Matrix, strip: range) -> None:
+    sums = [[[k.variable(s.rows.at(r).data.load(at)) for at in strip] for r in range(height)] for s in segments]
+    step = 2 if height > 1 and segments[0].values.data.dtype == torch.bfloat16 and k.target.multiplies_pairs else 1
+    shared = segments[0].length - segments[0].length % step
+
+    def add(segment: Segment, totals: list[list[Variable]], i: Value, count: int) -> None:
+        columns = [panel.at(segment.columns[i + n].to(torch.int64)).data for n in range(count)]
+        add_columns(k, totals, columns, strip, segment.values.at(0, i))
+
+    with k.loop(0, shared, step) as i:
+        for segment, totals in zip(segments, sums, strict=True):
+            add(segment, totals, i, step)
+    for n, (segment, totals) in enumerate(zip(segments, sums, strict=True)):
+        whole = segment.length - segment.length % step
+        for start, stop, count in [(shared, whole, step)] * (n > 0) + [(whole, segment.length, 1)] * (step > 1):
+            with k.loop(start, stop, count) as i:
+                add(segment, totals, i, count)
+        for r, line in enumerate(totals):
+            for at, total in zip(strip, line, strict=True):
+                segment.rows.at(r).data.store(at, total)
+
+
+def add_columns(
+    k: Builder, totals: list[list[Variable]], columns: list[Pointer], strip: range, weights: Matrix
+) -> None:
+    """Adds a column of a group's weights times a strip of that feature's tokens; or two bf16 columns, as pairs."""
+    columns = [column.in_register() if len(totals) == 1 and len(strip) > 1 else column for column in columns]
+    tokens = [pair(*(c.load(at) for c in columns)) if len(columns) > 1 else columns[0].load(at) for at in strip]
+    dtype = PAIR if len(columns) > 1 else weights.data.dtype
     for r, line in enumerate(totals):
-        weight = k.vector(weights.at(r).data[0], weights.data.dtype)
+        weight = k.vector(weights.at(r).data.view(dtype)[0], dtype)
         for total, vector in zip(line, tokens, strict=True):
             total.fma(weight, vector)
+
+
+@routine
+def _multiply_blocks(
+    k: Builder, sums: Matrix, run: Run, values: Pointer, panel: Matrix, vectors: int, depth: int
+) -> None:
+    """A group's rows of values are equally long, so the matrix unit loads a block of them from where it is."""
+    for (segment,) in run.each(k, values, sums, 0):
+        with amx.summing(k, segment.rows, vectors, True) as step, k.loop(0, segment.length, depth) as i:
+            step(segment.values.at(0, i), panel.at(segment.columns[i].to(torch.int64)))

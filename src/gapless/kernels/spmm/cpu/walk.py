@@ -6,12 +6,11 @@ from typing import NamedTuple
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import CACHE_LINE, Builder, Index, Pointer, Target, Value, minimum, round_up
-from ....jit.tiles import Matrix
+from ....jit import CACHE_LINE, Builder, Index, Matrix, Pointer, Target, Value, minimum, round_up
 from ..plan import BAND_ROWS, LOOK_AHEAD
 from .panels import Planes, Rows, Tokens, Windows
 
-_VECTORS = 8  # two FMAs a cycle, each four cycles long, keep this many sums busy
+SUMS = 8  # two FMAs a cycle, each four cycles long, keep this many sums busy
 _ROW_BYTES = 256  # a wider panel leaves room in L1 for so few columns that segments get short
 
 
@@ -24,7 +23,7 @@ class Sizes(NamedTuple):
 
 def sizes_for(target: Target, dtype: torch.dtype) -> Sizes:
     """Half of the deepest slab fills L1, and a task's results half of L2."""
-    row_bytes = min(_VECTORS * target.vector_bytes, _ROW_BYTES)
+    row_bytes = min(SUMS * target.vector_bytes, _ROW_BYTES)
     depth, rows = (
         round_up(2 * target.l1_bytes // row_bytes, 32),
         round_up(target.l2_bytes // (2 * row_bytes), BAND_ROWS),
@@ -33,14 +32,16 @@ def sizes_for(target: Target, dtype: torch.dtype) -> Sizes:
 
 
 class Access(NamedTuple):
-    """How a kernel reads or writes a tensor: as "rows", "planes", "windows", or the "adjoint" of windows."""
+    """How a kernel sees a tensor: as "rows", rows of bf16 "pairs", "planes", "windows", or their "adjoint"."""
 
     kind: str
     size: tuple[int, int] = (1, 1)
 
     def declare(self, k: Builder, name: str, dtype: torch.dtype, tokens: Value, width: int) -> Rows | Planes | Windows:
-        if self.kind in ("rows", "planes"):
-            return (Rows if self.kind == "rows" else Planes)(k, name, dtype, tokens)
+        if self.kind in ("rows", "pairs"):
+            return Rows(k, name, dtype, tokens, self.kind == "pairs")
+        if self.kind == "planes":
+            return Planes(k, name, dtype, tokens)
         return Windows(k, name, dtype, self.size, self.kind == "adjoint", width)
 
 
@@ -88,6 +89,13 @@ class Walk:
         return self._runs + (column // self.depth * self._band_count + band) * len(self._heights)
 
 
+class Segment(NamedTuple):
+    rows: Matrix  # of the band's sums or gradients
+    length: Value
+    columns: Pointer
+    values: Matrix  # (height, length)
+
+
 class Run(NamedTuple):
     """Segments of one height in one band."""
 
@@ -97,26 +105,28 @@ class Run(NamedTuple):
     lengths: Pointer  # of the band's rows
     indices: Pointer
 
-    def each(
-        self, k: Builder, values: Pointer, band: Matrix, width: int
-    ) -> Iterator[tuple[Matrix, Value, Pointer, Matrix]]:
-        """Each segment's rows of `band`, its length, its columns, and its `(height, length)` values.
+    def each(self, k: Builder, values: Pointer, band: Matrix, width: int, together: int = 1) -> Iterator[list[Segment]]:
+        """So many segments at a time, the shortest first, and then the rest one by one. No two have the same rows.
 
         Segments come in no order that a prefetcher could follow, so this asks for what the next ones will touch.
         """
-        with k.loop(0, self.size) as n:
-            rows, _, columns, weights = self._at(n + LOOK_AHEAD, values, band)
-            for r in range(self.height):
-                _prefetch(weights.at(r).data, 2 * CACHE_LINE)
-                _prefetch(rows.at(r).data, width * band.data.dtype.itemsize)
-            _prefetch(columns, 2 * CACHE_LINE)
-            yield self._at(n, values, band)
+        whole = self.size - self.size % together
+        with k.loop(0, whole, together) as n:
+            for ahead in (self._at(n + LOOK_AHEAD + m, values, band) for m in range(together)):
+                for r in range(self.height):
+                    _prefetch(ahead.values.at(r).data, 2 * CACHE_LINE)
+                    _prefetch(ahead.rows.at(r).data, width * band.data.dtype.itemsize)
+                _prefetch(ahead.columns, 2 * CACHE_LINE)
+            yield [self._at(n + m, values, band) for m in range(together)]
+        if together > 1:
+            with k.loop(whole, self.size) as n:
+                yield [self._at(n, values, band)]
 
-    def _at(self, n: Value, values: Pointer, band: Matrix) -> tuple[Matrix, Value, Pointer, Matrix]:
+    def _at(self, n: Value, values: Pointer, band: Matrix) -> Segment:
         segment = self.segments[n]
         start, row = segment & 0xFFFFFFFF, segment >> 32 & 0xFFFF
         weights = Matrix(values + start, self.lengths[row].to(torch.int64))
-        return band.at(row), segment >> 48, self.indices + start, weights
+        return Segment(band.at(row), segment >> 48, self.indices + start, weights)
 
 
 def _prefetch(start: Pointer, size: int) -> None:
