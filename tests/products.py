@@ -9,6 +9,7 @@ with torch.serialization.safe_globals([slice]):  # e3nn 0.4 unpickles its consta
     from e3nn import o3
 
 HAS_OLD_SIGNS = e3nn.__version__.startswith("0.4")  # of the coefficients
+MODES = ["uvw", "uvu", "uvv", "uuw", "uuu", "uvuv"]
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5}
 
 
@@ -68,6 +69,16 @@ def to_ir_mul(irreps, x, back=False):
     parts = [x[..., at] for at in o3.Irreps(str(irreps)).slices()]
     shapes = [(ir.dim, mul) if back else (mul, ir.dim) for mul, ir in irreps]
     return torch.cat([part.unflatten(-1, shape).mT.flatten(-2) for part, shape in zip(parts, shapes, strict=True)], -1)
+
+
+def in_mul_ir(function, tp):
+    """A function of x and y in the product's layout, as one of x and y in e3nn's."""
+
+    def run(x, y, *rest):
+        out = function(to_ir_mul(tp.irreps_in1, x), to_ir_mul(tp.irreps_in2, y), *rest)
+        return to_ir_mul(tp.irreps_out, out, back=True)
+
+    return function if tp.layout == "mul_ir" else run
 
 
 def e3nn_convolution(tp, senders, receivers):

@@ -16,16 +16,16 @@ from tests.backends import on_every_backend
 from tests.oracle import assert_matches_items
 from tests.products import (
     HAS_OLD_SIGNS,
+    MODES,
     assert_near,
     assert_same_function,
     derivatives,
+    in_mul_ir,
     o3,
     quick_e3nn,
     random_inputs,
-    to_ir_mul,
 )
 
-MODES = ["uvw", "uvu", "uvv", "uuw", "uuu", "uvuv"]
 SMALL = ("5x0e+3x1o", "0e+1o", "0e+1o+2e")
 PER_SAMPLE = {"shared_weights": False}
 EXTERNAL = {"internal_weights": False}
@@ -43,15 +43,6 @@ def in_mode(mode, weighted, u, v, w):
     w = {"uvu": u, "uvv": v, "uuu": u, "uvuv": u * v}.get(mode, w if weighted else 1)
     paths = [(1, 0, 0, mode, weighted), (0, 1, 2, mode, weighted, 0.5), (1, 1, 0, mode, weighted)]
     return f"{u}x0e+{u}x1o", f"{v}x1o+{v}x1o", f"{w}x2e+2x0e+{w}x1o", paths
-
-
-def as_mul_ir(tp):
-    def run(x, y, *weight):
-        if tp.layout == "mul_ir":
-            return tp(x, y, *weight)
-        return to_ir_mul(tp.irreps_out, tp(to_ir_mul(tp.irreps_in1, x), to_ir_mul(tp.irreps_in2, y), *weight), True)
-
-    return run
 
 
 @pytest.fixture(params=["immediates", "table"])
@@ -96,7 +87,7 @@ def test_random_products_match_e3nn(product, shared, layout, dtype):
     if not ours.irreps_in1.dim or not ours.irreps_in2.dim or not ours.output_mask.any():  # e3nn fails on some of these
         assert_close(ours(*inputs), torch.zeros(3, ours.irreps_out.dim, dtype=dtype))
     else:
-        assert_same_function(as_mul_ir(ours), theirs, inputs)
+        assert_same_function(in_mul_ir(ours, ours), theirs, inputs)
 
 
 @pytest.mark.parametrize("irrep", ["component", "norm", "none"])
