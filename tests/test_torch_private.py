@@ -2,9 +2,12 @@
 
 import copy
 
+import pytest
 import torch
+import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.nn.utils import prune
+from torch.utils.data import default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
 import gapless as gl
@@ -101,3 +104,120 @@ def test_a_load_hook_can_be_removed_from_a_copy():
     for each in (layer, twin):
         each.load_state_dict(layer.state_dict())
     assert calls == [layer]
+
+
+class Calls(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_function__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **kwargs or {})
+
+
+class AtenCalls(torch_private.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.multiplications = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result, overloads = op(*args, **kwargs or {}), torch_private.overloads_of(op)
+        self.multiplications[overloads] = torch_private.counted_multiplications(overloads, args, kwargs or {}, result)
+        return result
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_own_code_calls_the_private_ops_that_have_rules():
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    x = torch.zeros(1, 2, 4)
+    with Calls() as calls, torch.no_grad(), forward_ad.dual_level():
+        encoder(x, src_key_padding_mask=torch.tensor([[False, True]]))
+        torch.nn.utils.rnn.pack_padded_sequence(x, [2], batch_first=True)
+        forward_ad.unpack_dual(forward_ad.make_dual(x, x))
+        with torch_private.without_torch_function():
+            x.cos()
+    names = ("mask_is_left_aligned", "pack_padded_sequence", "make_dual", "unpack_dual")
+    assert {getattr(torch_private, name) for name in names} <= set(calls.ops) and torch.Tensor.cos not in calls.ops
+
+
+def test_products_are_seen_and_counted():
+    x = torch.zeros(1, 1, 2, 3)
+    with torch.no_grad(), AtenCalls() as calls:
+        x[0, 0] @ torch.zeros(3, 5), F.scaled_dot_product_attention(x, x, x), torch.nn.LSTM(3, 3)(x[0])
+    assert calls.multiplications[torch.ops.aten.mm] == 30 and torch_private.CPU_ATTENTION in calls.multiplications
+    assert torch_private.CPU_LSTM in calls.multiplications or not torch.backends.mkldnn.is_available()
+
+
+def test_views_and_composite_ops_are_told_apart():
+    aten, x = torch.ops.aten, torch.zeros(2, 3)
+    assert torch_private.is_view_op(aten.t.default) and not torch_private.is_view_op(aten.clone.default)
+    assert torch_private.decomposed(aten.t.default, (x,), {}) is NotImplemented
+    assert torch_private.decomposed(aten.to.dtype, (x, torch.float64), {}).dtype == torch.float64
+
+
+def test_a_convolution_pads_by_its_border():
+    conv = torch.nn.Conv2d(1, 1, 1, padding=(1, 2), padding_mode="replicate")
+    assert list(torch_private.border_of(conv)) == [2, 2, 1, 1]
+    torch_private.copy_border(torch.nn.Conv2d(1, 1, 1, padding=(0, 1)), conv)
+    assert conv(torch.zeros(1, 3, 3)).shape == (1, 3, 5)
+
+
+def test_torch_calls_a_modules_private_methods():
+    class Probe(torch.nn.Module):
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            destination[prefix + "kept"] = keep_vars
+
+        def _load_from_state_dict(self, state, prefix, metadata, strict, missing, unexpected, errors):
+            missing.append((prefix, torch_private.is_assigning(metadata)))
+
+        def __prepare_scriptable__(self):
+            raise LookupError
+
+    model = torch.nn.Sequential(Probe())
+    assert model.state_dict(keep_vars=True) == {"0.kept": True}
+    for assign in (False, True):
+        assert model.load_state_dict({}, strict=False, assign=assign).missing_keys == [("0.", assign)]
+    with pytest.raises(LookupError):
+        torch.jit.script(model)
+
+
+def test_a_node_learns_which_gradients_are_wanted():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            return x * y
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(torch_private.needed_gradients(ctx, 2))
+            return grad, grad
+
+    x, y, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    torch.autograd.grad(Product.apply(x, y), x)
+    Product.apply(x, y).backward()
+    assert seen == [[True, False], [True, True]]
+
+
+def test_a_tensor_with_no_memory_counts_as_a_parameter():
+    kind = type("Hollow", (torch.Tensor,), {"__torch_dispatch__": classmethod(lambda *_: NotImplemented)})
+    x = torch_private.without_storage(kind, torch.empty(2, 3, device="meta").T, torch.device("cpu"))
+    assert isinstance(x, torch.nn.Parameter) and (x.shape, x.stride(), x.is_cpu) == ((3, 2), (1, 3), True)
+
+
+def test_a_function_can_ignore_overrides():
+    x, run = torch.zeros(1, 1), torch_private.ignoring_overrides(F.multi_head_attention_forward)
+    with Calls() as calls:
+        run(x, x, x, 1, 1, torch.zeros(3, 1), None, None, None, False, 0.0, x, None)
+    assert F.linear in calls.ops and F.multi_head_attention_forward not in calls.ops
+
+
+def test_the_default_collation_reads_its_table(monkeypatch):
+    monkeypatch.setitem(torch_private.default_collate_fn_map, complex, lambda batch, collate_fn_map: sum(batch))
+    assert default_collate([1j, 2j]) == 3j
+
+
+def test_a_tensor_that_escapes_a_transform_is_noticed():
+    x, escaped = torch.zeros(1), []
+    torch.func.vmap(lambda x: escaped.append(x) or x)(x)
+    assert torch_private.is_transform_wrapper(escaped[0]) and not torch_private.is_transform_wrapper(x)

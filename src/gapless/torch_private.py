@@ -1,4 +1,8 @@
-"""Every private PyTorch API that gapless uses. tests/test_torch_private.py fails when one changes."""
+"""Every private PyTorch API that gapless uses. tests/test_torch_private.py fails when one changes.
+
+It also tests the methods that torch calls on a subclass, which can't be moved here: `_save_to_state_dict`,
+`_load_from_state_dict` and `__prepare_scriptable__`.
+"""
 
 import functools
 import types
@@ -36,6 +40,8 @@ is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 default_collate_fn_map = collate.default_collate_fn_map
 # `tree_map_only(kind, change, tree)`: the same containers, with each leaf of that type changed.
 tree_map_only = _pytree.tree_map_only
+# The op that `F.scaled_dot_product_attention` runs on a CPU, and the one for a layer of an LSTM.
+CPU_ATTENTION, CPU_LSTM = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten.mkldnn_rnn_layer
 # The documented way to see every op, in a private module.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
@@ -172,6 +178,30 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return [named.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
+def is_view_op(op: Any) -> bool:
+    """Whether an ATen op may give a view of its first argument."""
+    return op.is_view
+
+
+def decomposed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of an ATen op that is defined by other ops, got by calling those; else `NotImplemented`."""
+    if not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return NotImplemented
+    return op.decompose(*args, **kwargs)
+
+
+def overloads_of(op: Any) -> Any:
+    """`aten.add` for `aten.add.Tensor`."""
+    return op.overloadpacket
+
+
+def counted_multiplications(overloads: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    """By the formulas of torch's FLOP counter; 0 for an op that has none."""
+    from torch.utils.flop_counter import flop_registry  # it imports Triton
+
+    return flop_registry[overloads](*args, **kwargs, out_val=result) // 2 if overloads in flop_registry else 0
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Counts the in-place changes that autograd knows of."""
     return 0 if tensor.is_inference() else tensor._version
@@ -204,6 +234,20 @@ def forget_load_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
     hooks = module._load_state_dict_post_hooks
     for key in [key for key, each in hooks.items() if each is hook]:
         del hooks[key]
+
+
+def is_assigning(metadata: dict[str, Any]) -> bool:
+    """Whether the `load_state_dict` that gave a module this metadata has `assign=True`."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
+
+def border_of(conv: torch.nn.Conv2d) -> list[int]:
+    """What a convolution whose `padding_mode` is not "zeros" gives `F.pad`. Only its constructor sets that."""
+    return conv._reversed_padding_repeated_twice
+
+
+def copy_border(source: torch.nn.Conv2d, target: torch.nn.Conv2d) -> None:
+    target._reversed_padding_repeated_twice = border_of(source)
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -70,6 +70,17 @@ def test_radial_networks(sizes, activation):
     assert launches() > before
 
 
+def test_a_radial_layer_with_its_own_forward_keeps_it():
+    from e3nn.nn import FullyConnectedNet
+
+    model, x = FullyConnectedNet([3, 4]), torch.randn(2, 3)
+    stock = type(model[0])
+    model[0].__class__ = type("Shifted", (stock,), {"forward": lambda self, x: stock.forward(self, x) + 1})
+    expected = model(x)
+    adapt_radial(model)
+    assert_close(model(x), expected)
+
+
 @pytest.mark.parametrize("channels, dim", [(5, 4), (16, 16)])
 def test_a_symmetric_contraction_is_the_polynomial_of_its_coefficients(backend, channels, dim):
     cubic, linear, square = (

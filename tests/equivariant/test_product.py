@@ -298,3 +298,13 @@ def test_bad_operands():
     ]:
         with pytest.raises(error, match=message):
             tp(*inputs)
+
+
+@pytest.mark.parametrize("library, use", [(o3, eq.TensorProduct.from_e3nn), (o3, eq.Convolution), (eq, eq.Convolution)])
+def test_a_subclasss_own_forward_is_not_dropped_in_silence(library, use):
+    class Doubled(library.FullTensorProduct):
+        def forward(self, x, y):
+            return 2 * super().forward(x, y)
+
+    with quick_e3nn(), pytest.warns(UserWarning, match="Doubled are used, and its own forward"):
+        use(Doubled("0e", "1o"))

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gapless as gl
-from tests.products import assert_near, default_dtype
+from tests.products import assert_near, default_dtype, o3, quick_e3nn
 
 pytestmark = pytest.mark.slow
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -81,6 +81,20 @@ def cast(dtype, module, inputs, data):
         for key in (module.key_x, module.key_output, module.key_additional_output):
             if key in data and data[key].is_floating_point():
                 data[key] = data[key].to(dtype)
+
+
+def test_a_sevennet_convolution_with_no_edges_and_a_second_report():
+    needs("sevenn")
+    from sevenn.nn.convolution import IrrepsConvolution
+
+    irreps, report = o3.Irreps("2x0e+2x1o"), gl.AccelerateReport()
+    with quick_e3nn(torch.float32):
+        layer = IrrepsConvolution(irreps, o3.Irreps("0e+1o"), irreps, [3], torch.tanh, lazy_layer_instantiate=False)
+    graph = {layer.key_x: torch.randn(2, 8), layer.key_edge_idx: torch.zeros(2, 0, dtype=torch.int64)}
+    graph |= {layer.key_filter: torch.zeros(0, 4), layer.key_weight_input: torch.zeros(0, 3)}
+    gl.accelerate(gl.accelerate(layer), report=report)
+    assert torch.equal(layer(graph)[layer.key_x], torch.zeros(2, layer.convolution.irreps_out.dim))
+    assert "convolution is one kernel" in str(report)
 
 
 @DTYPES

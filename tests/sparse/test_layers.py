@@ -316,6 +316,36 @@ def test_convolution_paddings_and_shapes(dtype, tolerance):
         assert_matches_dense(SparseConv2d.from_dense(dense), dense, x, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize(
+    "changes",
+    [{"padding": (2, 2), "dilation": (2, 2)}, {"padding": 0, "stride": 2}, {"padding": "same", "dilation": (1, 3)}],
+    ids=str,
+)
+def test_settings_changed_after_construction_count_as_in_the_stock_layer(mode, changes):
+    """Segmentation networks dilate a pretrained backbone in this way."""
+    dense = with_zeros(nn.Conv2d(34, 38, 3, padding=1, padding_mode=mode, dtype=torch.float64), 0.05)
+    early = SparseConv2d.from_dense(dense)
+    for layer in (dense, early):
+        vars(layer).update(changes)
+    for layer in (early, SparseConv2d.from_dense(dense), gl.accelerate(copy.deepcopy(dense))):
+        assert_matches_dense(layer, dense, torch.randn(2, 34, 9, 11, dtype=torch.float64))
+
+
+def test_a_convolution_that_was_given_a_weight_of_another_size():
+    dense = nn.Conv2d(34, 38, (1, 9), dtype=torch.float64)
+    dense.weight = nn.Parameter(dense.weight.detach().view(38, 34, 3, 3))
+    layer = gl.accelerate(copy.deepcopy(with_zeros(dense, 0.05)))
+    assert_matches_dense(layer, dense, torch.randn(2, 34, 9, 11, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("kind, stock", [(SparseLinear, nn.Linear), (SparseConv2d, nn.Conv2d)])
+def test_from_dense_warns_that_it_drops_a_subclasss_forward(kind, stock):
+    doubled = type("Doubled", (stock,), {"forward": lambda self, x: 2 * stock.forward(self, x)})
+    with pytest.warns(UserWarning, match="Doubled, whose own forward"):
+        kind.from_dense(doubled(3, 3, 1))
+
+
 def test_a_convolution_of_ragged_images():
     dense = with_zeros(nn.Conv2d(3, 4, 3, dtype=torch.float64))
     assert_matches_items(SparseConv2d.from_dense(dense), randn([(3, 5, 6), (3, 8, 4)]), alone=dense, ragged_dims=(1, 2))

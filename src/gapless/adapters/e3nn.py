@@ -1,10 +1,10 @@
 """Gives e3nn's tensor products gapless's kernels. Each module keeps its class, parameters, hooks and keys.
 
-Saved models name `convolve` and `radial_layer`, so they must stay here.
+Saved models name `convolve` and `radial_layer`, so they must stay here. tests/test_private_apis.py fails when e3nn
+changes a private name that is used here.
 """
 
 import contextlib
-import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,15 +16,10 @@ from ..equivariant.product import runner_from_e3nn
 from ..equivariant.radial import tall_product
 from ..equivariant.runner import RUNNER, Runner
 from ..kernels.devices import has_kernels
+from .patching import has_stock_forward, instances, patch, unpatch
 from .report import Log
 
 FUSED = "its convolution is one kernel, which stores nothing for each edge"
-
-
-def instances(model: nn.Module, module: str, name: str) -> Iterator[Any]:
-    """The parts of a model that are of a class in another package. It can hold one only if that has been imported."""
-    kind = getattr(sys.modules.get(module), name, ())
-    return iter([part for part in model.modules() if isinstance(part, kind)])
 
 
 def adapt(model: nn.Module, log: Log) -> None:
@@ -73,20 +68,13 @@ def _without_torchscript() -> Iterator[None]:
         library.set_optimization_defaults(**defaults)
 
 
-def unpatch(model: nn.Module, function: Any) -> list[Any]:
-    """Gives their own `forward` back to the modules that have this function for one, and returns those."""
-    found = [module for module in model.modules() if is_patched(module, function)]
-    for module in found:
-        del module.forward
-    return found
-
-
-def is_patched(module: nn.Module, function: Any) -> bool:
-    return getattr(vars(module).get("forward"), "func", None) is function
-
-
 def is_adapted(product: Any) -> bool:
     return isinstance(getattr(product, RUNNER, None), Runner)
+
+
+def can_convolve(product: Any) -> bool:
+    """Whether a fused convolution would give what calls of this product give."""
+    return is_adapted(product) and has_stock_forward(product, "TensorProduct")
 
 
 def _replace_runner(product: Any) -> None:
@@ -106,7 +94,8 @@ def convolve(
 def adapt_radial(convolution: nn.Module) -> None:
     """Speeds up the layers of each `FullyConnectedNet` in a convolution."""
     for layer in instances(convolution, "e3nn.nn._fc", "_Layer"):
-        vars(layer).setdefault("forward", functools.partial(radial_layer, layer))
+        if has_stock_forward(layer, "_Layer"):
+            patch(layer, radial_layer)
 
 
 def radial_layer(layer: Any, x: torch.Tensor) -> torch.Tensor:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ..ragged import RaggedTensor
+from .compare import difference, evaluating, tolerance
 from .padded_call import MASKS
-from .trial import difference, evaluating, tolerance
 
 
 class Call(NamedTuple):
@@ -30,6 +30,19 @@ class Call(NamedTuple):
         args, kwargs = _fresh(self.args), _fresh(self.kwargs)
         return model(*args, **kwargs)
 
+    def outputs(self, model: nn.Module) -> list[torch.Tensor]:
+        """Copies of the tensors that the model gives in evaluation mode."""
+        with evaluating(model):
+            found = tensors_of(self.run(model))
+            return [(x.values() if isinstance(x, RaggedTensor) else x).detach().clone() for x in found]
+
+    def differences(self, model: nn.Module, expected: list[torch.Tensor]) -> list[float]:
+        """Of each output, at the real positions, over the norm that is expected."""
+        found, masks = self.outputs(model), self.masks(model)
+        if len(found) != len(expected):
+            raise ValueError(f"the model now gives {len(found)} tensors, not {len(expected)}.")
+        return [difference(ours, theirs, masks) for ours, theirs in zip(found, expected, strict=True)]
+
     def masks(self, model: nn.Module) -> list[torch.Tensor]:
         """Hugging Face's masks of the real positions, wherever they are among the arguments."""
         names = list(inspect.signature(model.forward).parameters)
@@ -42,29 +55,19 @@ class Call(NamedTuple):
 class Example:
     def __init__(self, model: nn.Module, example: Any) -> None:
         self._model, self._call = model, Call.of(example)
-        self._expected = outputs(model, self._call)
+        self._expected = self._call.outputs(model)
         if not self._expected:
             raise ValueError("the model gave no tensor for the example, so there is nothing to check. Leave it out.")
 
     def check(self) -> float:
         """The largest difference. Raises if that is more than rounding."""
-        found, masks = outputs(self._model, self._call), self._call.masks(self._model)
-        if len(found) != len(self._expected):
-            raise ValueError(f"the example now gives {len(found)} tensors, not {len(self._expected)}.")
-        errors = [difference(ours, theirs, masks) for ours, theirs in zip(found, self._expected, strict=True)]
-        for n, (error, x) in enumerate(zip(errors, found, strict=True)):
+        errors = self._call.differences(self._model, self._expected)
+        for n, (error, x) in enumerate(zip(errors, self._expected, strict=True)):
             if not error <= tolerance(x.dtype):
                 raise ValueError(
                     f"output {n} for the example, of shape {tuple(x.shape)}, moved by {error:.1e} of its norm."
                 )
         return max(errors)
-
-
-def outputs(model: nn.Module, call: Call) -> list[torch.Tensor]:
-    with evaluating(model):
-        return [
-            (x.values() if isinstance(x, RaggedTensor) else x).detach().clone() for x in tensors_of(call.run(model))
-        ]
 
 
 def tensors_of(tree: Any) -> Iterator[torch.Tensor]:

@@ -1,6 +1,5 @@
 """Fuses MACE's convolutions and symmetric contractions. Saved models name the public functions, so they must stay."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -11,7 +10,8 @@ from ..equivariant.symmetric import symmetric_text
 from ..kernels.contraction import contract
 from ..kernels.devices import has_kernels
 from ..torch_private import forget_load_hook
-from .e3nn import FUSED, adapt_radial, convolve, instances, is_adapted, is_patched, unpatch
+from .e3nn import FUSED, adapt_radial, can_convolve, convolve
+from .patching import has_stock_forward, instances, is_patched, patch, unpatch
 from .report import Log
 
 _FUSED = "conv_fusion"  # a block that has this attribute hands its product the nodes and the edge index
@@ -19,20 +19,20 @@ _FUSED = "conv_fusion"  # a block that has this attribute hands its product the 
 
 def adapt(model: nn.Module, log: Log) -> None:
     for block in instances(model, "mace.modules.blocks", "InteractionBlock"):
-        if _can_fuse(block) and not hasattr(block, _FUSED) and is_adapted(getattr(block, "conv_tp", None)):
+        if _can_fuse(block) and not hasattr(block, _FUSED) and can_convolve(getattr(block, "conv_tp", None)):
             setattr(block, _FUSED, True)
-            block.conv_tp.forward = functools.partial(convolve_edges, block.conv_tp)
+            patch(block.conv_tp, convolve_edges)
             adapt_radial(block)
         if is_patched(getattr(block, "conv_tp", block), convolve_edges):
             log.changed(block, FUSED)
         else:
             log.skipped(block, "it has no hook for a fused convolution, or uses that itself")
     for layer in instances(model, "mace.modules.symmetric_contraction", "SymmetricContraction"):
-        stock = type(layer).forward.__qualname__ == "SymmetricContraction.forward" and "forward" not in vars(layer)
+        stock = has_stock_forward(layer, "SymmetricContraction")
         if stock and len(layer.contractions) and all(map(has_kernels, layer.parameters())):
             lower(layer)
             layer.register_load_state_dict_post_hook(lower)
-            layer.forward = functools.partial(contract_symmetrically, layer)
+            patch(layer, contract_symmetrically)
         if is_patched(layer, contract_symmetrically):
             log.changed(layer, "the symmetric contraction skips its zero coefficients")
 

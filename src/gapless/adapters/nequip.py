@@ -1,13 +1,13 @@
 """Fuses NequIP's convolutions. Saved models name the public functions, so they must stay."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..equivariant.radial import tall_product
-from .e3nn import FUSED, convolve, instances, is_adapted, unpatch
+from .e3nn import FUSED, can_convolve, convolve
+from .patching import has_stock_forward, instances, is_patched, patch, unpatch
 from .report import Log
 
 _MODULE, _CLASS = "nequip.nn._tp_scatter_base", "TensorProductScatter"
@@ -15,13 +15,14 @@ _MODULE, _CLASS = "nequip.nn._tp_scatter_base", "TensorProductScatter"
 
 def adapt(model: nn.Module, log: Log) -> None:
     for layer in instances(model, _MODULE, _CLASS):
-        if type(layer).forward.__qualname__ == f"{_CLASS}.forward" and is_adapted(layer.tp):
-            layer.forward = functools.partial(forward, layer)
+        if has_stock_forward(layer, _CLASS) and can_convolve(layer.tp):
+            patch(layer, forward)
+        if is_patched(layer, forward):
             log.changed(layer, FUSED)
     for block in instances(model, "nequip.nn.interaction_block", "InteractionBlock"):
         for layer in instances(block, "nequip.nn.mlp", "ScalarLinearLayer"):
-            if layer.bias is None and layer.weight.is_cpu:
-                vars(layer).setdefault("forward", functools.partial(radial_layer, layer))
+            if layer.bias is None and layer.weight.is_cpu and has_stock_forward(layer, "ScalarLinearLayer"):
+                patch(layer, radial_layer)
 
 
 def restore(model: nn.Module) -> None:

@@ -33,10 +33,15 @@ class AccelerateReport:
         for verb, entries in (("changed", self.changed), ("skipped", self.skipped)):
             alike: dict[Entry, list[str]] = {}
             for entry in entries:
-                alike.setdefault(entry._replace(module=re.sub(r"\b\d+\b", "*", entry.module)), []).append(entry.module)
+                alike.setdefault(entry._replace(module=without_numbers(entry.module)), []).append(entry.module)
             for (part, pattern, what), names in alike.items():
                 lines.append(f"{verb} ({part}) {f'{len(names)} x {pattern}' if names[1:] else names[0]}: {what}")
         return "\n".join(lines + ([] if self.error is None else [f"outputs differ by {self.error:.1e} of their norm"]))
+
+
+def without_numbers(name: str) -> str:
+    """A module's name with * for each number, so that the layers of a stack have one name."""
+    return re.sub(r"\b\d+\b", "*", name)
 
 
 class Log:

@@ -1,6 +1,5 @@
 """Tries a Hugging Face model on a tiny padded batch, stock and packed, to see whether the answers agree."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from ..kernels.devices import SlowPathWarning
+from .compare import difference, evaluating, tolerance
 from .padded_call import MASKS, Arguments, Route, call_packed, replace_tensors
 
 
@@ -70,46 +70,9 @@ def _tensors(output: Any) -> list[torch.Tensor]:
     return found
 
 
-def difference(found: torch.Tensor, expected: torch.Tensor, masks: list[torch.Tensor]) -> float:
-    """At the real positions, over the norm that is expected. NaNs and infinities must be in the same places."""
-    if found.shape != expected.shape or found.dtype != expected.dtype:
-        return math.inf
-    for mask in masks if found.is_floating_point() else ():
-        for dim in range(1, found.dim()):
-            if (len(found), found.size(dim)) == mask.shape and not found.movedim(dim, 1)[~mask].any():
-                found, expected = found.movedim(dim, 1)[mask], expected.movedim(dim, 1)[mask]
-                break
-    differs = (found != expected) & ~(found.isnan() & expected.isnan())
-    if not differs.any():
-        return 0.0
-    found, expected = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in (found, expected))
-    return float(
-        ((found - expected)[differs].norm() / expected[expected.isfinite()].norm()).nan_to_num(math.inf, math.inf)
-    )
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """What rounding may pile up to in a deep model."""
-    return torch.finfo(dtype).eps ** 0.5 if dtype.is_floating_point or dtype.is_complex else 0.0
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, leaving no trace in the model's modes or the random generator."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
 @contextmanager
 def quietly(model: nn.Module) -> Iterator[None]:
-    """The same with no gradients and no warnings. A slow path raises."""
+    """Evaluation mode with no gradients and no warnings. A slow path raises."""
     with evaluating(model), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("error", SlowPathWarning)
         yield

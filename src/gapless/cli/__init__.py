@@ -21,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, shown(f"{self.prog}: {message}. See `{self.prog} --help`.") + "\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="gapless", description="Never compute on zeros.")
     commands = parser.add_subparsers(dest="command", required=True)
     demo_parser = commands.add_parser("demo", help="train a Transformer on text, padded and ragged side by side")
@@ -33,7 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help="show the target, threads, back ends and cache, and check the kernels")
     inspect.add_arguments(commands.add_parser("inspect", help="show what a Hugging Face model spends on zeros"))
     prune.add_arguments(commands.add_parser("prune", help="prune a Hugging Face model, measure it and save it"))
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not know a name's letters
     console = Console(markup=False, highlight=False, emoji=False)

@@ -2,8 +2,10 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from .irreps import Irreps
 
@@ -16,6 +18,7 @@ MODES = {
     "uuu": ("u", "u", "u", "u"),
     "uvuv": ("u", "v", "uv", "uv"),
 }
+LAYOUTS = ("mul_ir", "ir_mul")
 OPERANDS = ("irreps_in1", "irreps_in2", "irreps_out")
 
 
@@ -110,6 +113,19 @@ def _variances(name: str, given: Iterable[float] | None, irreps: Irreps) -> list
     if len(found) != len(irreps) or not all(0 <= value < math.inf for value in found):
         raise ValueError(f"{name} needs a variance for each of the {len(irreps)} entries of {irreps}, not {found}.")
     return found
+
+
+def output_mask(irreps: Irreps, written: Container[int]) -> torch.Tensor:
+    """e3nn's buffer: 1 for each component of the entries that are written, and 0 for those that are always zero."""
+    return torch.tensor([float(n in written) for n, entry in enumerate(irreps) for _ in range(entry.dim)])
+
+
+def are_shared(shared_weights: bool | None, internal_weights: bool | None) -> bool:
+    """Whether all samples have the same weights, as they do by default."""
+    shared = shared_weights is None or bool(shared_weights)
+    if internal_weights and not shared:
+        raise ValueError("internal weights are shared by all samples. Pass internal_weights=False.")
+    return shared
 
 
 def require_choice(name: str, given: object, choices: tuple[str, ...]) -> None:

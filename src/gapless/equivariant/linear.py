@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..kernels.operator import cast_as_autocast, require_alike
-from .instructions import require_choice
+from .instructions import LAYOUTS, are_shared, output_mask, require_choice
 from .irreps import Irrep, Irreps, named
 
 
@@ -43,13 +43,11 @@ class Linear(nn.Module):
         layout: str = "mul_ir",
     ) -> None:
         super().__init__()
-        require_choice("layout", layout, ("mul_ir", "ir_mul"))
+        require_choice("layout", layout, LAYOUTS)
         require_choice("path_normalization", path_normalization, ("element", "path"))
         self.irreps_in, self.irreps_out = x, out = tuple(named(irreps_in=irreps_in, irreps_out=irreps_out))
-        self.layout, self.shared_weights = layout, shared_weights is None or bool(shared_weights)
+        self.layout, self.shared_weights = layout, are_shared(shared_weights, internal_weights)
         self.internal_weights = self.shared_weights if internal_weights is None else internal_weights
-        if self.internal_weights and not self.shared_weights:
-            raise ValueError("internal weights are shared by all samples. Pass internal_weights=False.")
         pairs, biased = _pairs(x, out, instructions), _biased(out, biases)
         self._shapes, self._scales = [(x[i].mul, out[n].mul) for i, n in pairs], []
         for i, n in pairs:
@@ -64,10 +62,7 @@ class Linear(nn.Module):
                 self.register_parameter(name, nn.Parameter(make(size)))
             else:
                 self.register_buffer(name, torch.empty(0))
-        written = {*biased, *(n for i, n in pairs if x[i].mul)}
-        self.register_buffer(
-            "output_mask", torch.tensor([float(n in written) for n, e in enumerate(out) for _ in range(e.dim)])
-        )
+        self.register_buffer("output_mask", output_mask(out, {*biased, *(n for i, n in pairs if x[i].mul)}))
 
     def forward(
         self, features: torch.Tensor, weight: torch.Tensor | None = None, bias: torch.Tensor | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from . import instructions as paths
-from .instructions import OPERANDS, Instruction, require_choice
+from .instructions import LAYOUTS, OPERANDS, Instruction, are_shared, output_mask, require_choice
 from .irreps import Irreps, named
 from .lowering import Description
 from .runner import RUNNER, Runner
@@ -46,13 +47,11 @@ class TensorProduct(nn.Module):
         layout: str = "mul_ir",
     ) -> None:
         super().__init__()
-        require_choice("layout", layout, ("mul_ir", "ir_mul"))
+        require_choice("layout", layout, LAYOUTS)
         irreps = tuple(named(irreps_in1=irreps_in1, irreps_in2=irreps_in2, irreps_out=irreps_out))
         choices = normalization or irrep_normalization or "component", path_normalization or "element"
         found = paths.normalised(irreps, paths.checked(irreps, instructions), (in1_var, in2_var, out_var), *choices)
-        shared = shared_weights is None or bool(shared_weights)
-        if internal_weights and not shared:
-            raise ValueError("internal weights are shared by all samples. Pass internal_weights=False.")
+        shared = are_shared(shared_weights, internal_weights)
         internal = shared and any(path.has_weight for path in found) if internal_weights is None else internal_weights
         self._adopt(Runner(Description(irreps, tuple(found), shared, layout), {}), internal)
         if internal and self.weight_numel:
@@ -60,8 +59,7 @@ class TensorProduct(nn.Module):
         else:
             self.register_buffer("weight", torch.empty(0))
         written = {path.i_out for path in found if path.path_weight and all(path.path_shape)}
-        flags = [float(n in written) for n, entry in enumerate(self.irreps_out) for _ in range(entry.dim)]
-        self.register_buffer("output_mask", torch.tensor(flags))
+        self.register_buffer("output_mask", output_mask(self.irreps_out, written))
 
     def _adopt(self, runner: Runner, internal: bool) -> None:
         self.add_module(RUNNER, runner)
@@ -73,10 +71,11 @@ class TensorProduct(nn.Module):
     @staticmethod
     def from_e3nn(module: Any, layout: str = "mul_ir") -> TensorProduct:
         """The same product, with the module's own weight parameter, coefficients and `state_dict` keys."""
-        require_choice("layout", layout, ("mul_ir", "ir_mul"))
+        require_choice("layout", layout, LAYOUTS)
         made = TensorProduct.__new__(TensorProduct)
         nn.Module.__init__(made)
         made._adopt(runner_from_e3nn(module, layout), module.internal_weights)
+        _warn_of_own_forward(module)
         for name, parameter in module.named_parameters(recurse=False):
             made.register_parameter(name, parameter)
         for name, buffer in module.named_buffers(recurse=False):
@@ -134,6 +133,15 @@ class TensorProduct(nn.Module):
         )
 
 
+def _warn_of_own_forward(product: nn.Module) -> None:
+    if type(product).forward.__qualname__ != "TensorProduct.forward":
+        warnings.warn(
+            f"only the paths and weights of this {type(product).__name__} are used, and its own forward may give "
+            "another answer. Call it directly; gapless.accelerate speeds up an e3nn product and keeps its forward.",
+            stacklevel=3,
+        )
+
+
 def runner_from_e3nn(module: Any, layout: str = "mul_ir") -> Runner:
     if not all(hasattr(module, name) for name in (*OPERANDS, "instructions", RUNNER)):
         raise TypeError(f"from_e3nn needs an e3nn TensorProduct, not a {type(module).__name__}.")
@@ -151,6 +159,8 @@ class Convolution(nn.Module):
 
     def __init__(self, tp: TensorProduct) -> None:
         super().__init__()
+        if isinstance(tp, TensorProduct):
+            _warn_of_own_forward(tp)
         self.tp = tp if isinstance(tp, TensorProduct) else TensorProduct.from_e3nn(tp)
 
     def forward(

@@ -8,11 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..adapters.e3nn import instances
+from ..adapters.patching import instances
 from ..equivariant import TensorProduct, clebsch_gordan
 from ..kernels.matmul.plan import Product
 from ..kernels.spmm import Pattern
-from ..torch_private import TorchDispatchMode, as_plain_tensors
+from ..torch_private import (
+    CPU_ATTENTION,
+    CPU_LSTM,
+    TorchDispatchMode,
+    as_plain_tensors,
+    counted_multiplications,
+    overloads_of,
+)
 
 
 class Counts(NamedTuple):
@@ -86,7 +93,7 @@ class _Counter(TorchDispatchMode):
         with as_plain_tensors():
             result, name = op(*args, **kwargs or {}), self.running[-1]
             if name is not None:
-                found, by_weights = _multiplications(op.overloadpacket, args, kwargs or {}, result)
+                found, by_weights = _multiplications(overloads_of(op), args, kwargs or {}, result)
                 self.counts.all[name] += found
                 self.counts.by_weights[name] += found * by_weights
         return result
@@ -94,12 +101,10 @@ class _Counter(TorchDispatchMode):
 
 def _multiplications(op: Any, args: Any, kwargs: Any, result: Any) -> tuple[int, bool]:
     """And whether one side may be a weight."""
-    from torch.utils.flop_counter import flop_registry  # it imports Triton
-
     aten, ours = torch.ops.aten, torch.ops.gapless
     if op is ours.attention:
         return int(args[3].diff() @ args[4].diff()) * args[0].size(1) * (args[0].size(2) + args[2].size(2)), False
-    if op is aten._scaled_dot_product_flash_attention_for_cpu:
+    if op is CPU_ATTENTION:
         return args[0].shape[:-1].numel() * args[1].size(-2) * (args[0].size(-1) + args[2].size(-1)), False
     if op is ours.ragged_matmul:
         return Product(*args).multiplications() * result.size(1), False
@@ -107,8 +112,6 @@ def _multiplications(op: Any, args: Any, kwargs: Any, result: Any) -> tuple[int,
         return result.numel() * Pattern.decode(args[3]).columns, True
     if op is ours.window_convolve:
         return result.size(0) * args[-1].numel(), True
-    if op is aten.mkldnn_rnn_layer:
+    if op is CPU_LSTM:
         return args[0].shape[:-1].numel() * (args[1].numel() + args[2].numel()), False
-    if op in flop_registry:
-        return flop_registry[op](*args, **kwargs, out_val=result) // 2, op in (aten.mm, aten.addmm, aten.convolution)
-    return 0, False
+    return counted_multiplications(op, args, kwargs, result), op in (aten.mm, aten.addmm, aten.convolution)

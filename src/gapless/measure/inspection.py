@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..adapters import AccelerateReport
+from ..adapters.report import AccelerateReport, without_numbers
 
 HEADINGS = ("layer", "multiplications", "padding", "zero weights", "zero coefficients", "before", "after")
 _HIDDEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,7 +26,9 @@ class Layer(NamedTuple):
     after: float
 
 
-class Pattern(NamedTuple):
+class Picture(NamedTuple):
+    """Of a pruned weight's pattern."""
+
     name: str
     shape: tuple[int, int]
     sparsity: float
@@ -55,7 +57,7 @@ class Inspection:
     error: float | None
     lengths: list[int]
     report: AccelerateReport
-    _patterns: list[Pattern] = field(repr=False)
+    _pictures: list[Picture] = field(repr=False)
     _texts: list[str] = field(default_factory=list, repr=False)  # of the items, if they are known
 
     @property
@@ -79,7 +81,7 @@ class Inspection:
         """Layers whose names differ only in their numbers share a row."""
         alike: dict[str, list[Layer]] = {}
         for layer in self.layers:
-            alike.setdefault(re.sub(r"\b\d+\b", "*", layer.name), []).append(layer)
+            alike.setdefault(without_numbers(layer.name), []).append(layer)
         layers = [_summed(f"{len(each)} x {name}", each) if each[1:] else each[0] for name, each in alike.items()]
         rows = [HEADINGS, *map(cells, [*layers, self.total])]
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))

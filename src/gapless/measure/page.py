@@ -1,21 +1,16 @@
 """An inspection as one HTML page. It has no script, and loads nothing."""
 
-from __future__ import annotations
-
 import base64
 import html
 import struct
 import zlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from .inspection import HEADINGS, Layer, Pattern, cells, shown, summary
+from .inspection import HEADINGS, Inspection, Layer, Picture, cells, shown, summary
 
-if TYPE_CHECKING:
-    from .inspection import Inspection
-
-_MOST_ITEMS, _MOST_PATTERNS = 128, 200
+_MOST_ITEMS, _MOST_PICTURES = 128, 200
 _KINDS = {"padding": "#e69f00", "zero weights": "#56b4e9", "zero coefficients": "#cc79a7", "useful": "#1b6f5a"}
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -51,7 +46,7 @@ def page(found: Inspection) -> str:
         f'<h2>Layers</h2><div class="scroll"><table><thead><tr>{heading}</tr></thead><tbody>',
         *map(_row, [found.total, *found.layers]),
         "</tbody></table></div>",
-        *_weights(found._patterns),
+        *_weights(found._pictures),
         "<h2>What accelerate does</h2><ul>",
         *(f"<li>{_text(line)}</li>" for line in str(found.report).split("\n")),
         "</ul></body></html>\n",
@@ -88,16 +83,16 @@ def _batch(found: Inspection) -> list[str]:
     return [f'<h2>The batch{_cut(found.lengths, _MOST_ITEMS)}</h2><div class="items">', *rows, "</div>"] * bool(rows)
 
 
-def _weights(patterns: list[Pattern]) -> list[str]:
+def _weights(pictures: list[Picture]) -> list[str]:
     figures = [
         f'<figure><img alt="the weights that are left" width="{2 * corner.shape[1]}" '
         f'src="data:image/png;base64,{_png(corner)}">'
         f"<figcaption>{_text(name)}<br>{shape[0]} x {shape[1]}, {sparsity:.0%} sparse</figcaption></figure>"
-        for name, shape, sparsity, corner in patterns[:_MOST_PATTERNS]
+        for name, shape, sparsity, corner in pictures[:_MOST_PICTURES]
     ]
     intro = "<p>The top left corner of each, with a dot for each weight that is left.</p>"
     return [
-        f'<h2>Pruned weights{_cut(patterns, _MOST_PATTERNS)}</h2>{intro}<div class="patterns">',
+        f'<h2>Pruned weights{_cut(pictures, _MOST_PICTURES)}</h2>{intro}<div class="patterns">',
         *figures,
         "</div>",
     ] * bool(figures)

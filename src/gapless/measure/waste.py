@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 from ..adapters import AccelerateReport, accelerate, restore
+from ..adapters.compare import evaluating
 from ..adapters.example import Call, tensors_of
-from ..adapters.trial import difference, evaluating
 from ..ragged import RaggedTensor
 from ..ragged.trees import mapped
 from ..sparse.convert import densify
 from ..sparse.sites import Site, sites_of, weights_of
 from .arithmetic import count, watching
-from .inspection import Inspection, Layer, Pattern
+from .inspection import Inspection, Layer, Picture
 from .timing import interleave, seconds
 
 _ROUNDS, _SECONDS = 3, 1.0
@@ -45,22 +45,22 @@ def inspect(model: nn.Module, /, *args: Any, **kwargs: Any) -> Inspection:
         real = count(accelerate(fast, parts="ragged", report=report), runs["after"])
         accelerate(fast, report=report)
         ragged = [x for x in tensors_of((args, kwargs)) if isinstance(x, RaggedTensor)]
-        error = None if ragged else _error(runs["after"](), runs["before"](), given.masks(stock))
+        error = None if ragged else max(given.differences(fast, padded.outputs(stock)), default=None)
         device = next(tensors_of((args, kwargs, [*stock.parameters()])), torch.empty(0)).device.type
         interleave(runs, 1, device=device)
         before, after = map(statistics.median, interleave(runs, _ROUNDS, _SECONDS, device).values())
         own = [_own_seconds(each, run, device) for each, run in zip((stock, fast), runs.values(), strict=True)]
-    layers, patterns = [], []
+    layers, pictures = [], []
     for name, module in stock.named_modules():
         if total := whole.all[name]:
             shown, zeros = name or type(model).__name__, _zero_share(module)
             kept = min(real.all[name] / total, 1)
             shares = 1 - kept, real.by_weights[name] * zeros / total, real.by_zero_coefficients[name] / total
             layers.append(Layer(shown, type(module).__name__, total, *shares, own[0][name], own[1][name]))
-            patterns += [_pattern(shown, site) for site in sites_of(module) if zeros >= 0.01]
+            pictures += [_picture(shown, site) for site in sites_of(module) if zeros >= 0.01]
     lengths = [x.offsets().diff() for x in ragged] + [mask.sum(1) for mask in given.masks(stock)]
     found = lengths[0].tolist() if lengths else []
-    return Inspection(type(model).__name__, layers, before, after, error, found, report, patterns)
+    return Inspection(type(model).__name__, layers, before, after, error, found, report, pictures)
 
 
 def _copy(model: nn.Module) -> nn.Module:
@@ -77,11 +77,6 @@ def _least_tracking(model: nn.Module, call: Call) -> contextlib.AbstractContextM
     except RuntimeError:
         return torch.enable_grad()
     return torch.no_grad()
-
-
-def _error(found: Any, expected: Any, masks: list[torch.Tensor]) -> float | None:
-    pairs = zip(tensors_of(found), tensors_of(expected), strict=True)
-    return max((difference(ours.detach(), theirs.detach(), masks) for ours, theirs in pairs), default=None)
 
 
 def _own_seconds(model: nn.Module, run: Callable[[], object], device: str) -> Counter[str]:
@@ -120,7 +115,7 @@ def _zero_share(module: nn.Module) -> float:
     return 1 - sum(int(matrix.count_nonzero()) for matrix in matrices) / cells if cells else 0.0
 
 
-def _pattern(name: str, site: Site) -> Pattern:
+def _picture(name: str, site: Site) -> Picture:
     kept = site.matrix() != 0
     corner = kept[: _CORNER[0], : _CORNER[1]].numpy(force=True).copy()
-    return Pattern(f"{name}.{site.name}", (kept.size(0), kept.size(1)), 1 - float(kept.float().mean()), corner)
+    return Picture(f"{name}.{site.name}", (kept.size(0), kept.size(1)), 1 - float(kept.float().mean()), corner)

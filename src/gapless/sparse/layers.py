@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
+import warnings
 from typing import Any, Self
 
 import torch
@@ -13,11 +14,12 @@ from torch import nn
 
 from ..kernels import spmm
 from ..kernels.spmm import Pattern
-from ..torch_private import own_parameters, parameter_of
+from ..torch_private import border_of, copy_border, is_assigning, own_parameters, parameter_of
 from .sites import Site, conv1d_class
 from .slot import Frame, Slot, new_parameter, nonzeros
-from .weight import Source, SparseWeight, weight_of
+from .weight import Source, SparseWeight, as_pair, weight_of
 
+Pair = tuple[int, int]
 # While this is set, `state_dict` holds each sparse weight as a `SparseWeight`, and builds no dense one.
 keep_sparse = contextvars.ContextVar("keep_sparse", default=False)
 _ACTIVATION_MODULES: dict[Any, Any] = {
@@ -86,8 +88,7 @@ class SparseLayer(nn.Module):
                 found = tuple(weight.shape) if isinstance(weight, torch.Tensor) else type(weight).__name__
                 errors.append(f"size mismatch for {prefix}{name}: got {found}, but the layer has {slot.frame.shape}.")
             else:
-                assign = metadata.get("assign_to_params_buffers")
-                _take(slot, current, weight.detach() if assign else weight.detach().to(current.values))
+                _take(slot, current, weight.detach() if is_assigning(metadata) else weight.detach().to(current.values))
             state[f"{prefix}{name}_values"] = getattr(self, f"{name}_values")
         super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
 
@@ -163,6 +164,7 @@ class SparseLinear(_Fused, nn.Linear):
         """A layer with copies of the nonzero weights and the bias of an `nn.Linear` or of GPT-2's `Conv1D`."""
         if not isinstance(linear, (nn.Linear, conv1d_class())):
             raise TypeError(f"from_dense needs an nn.Linear or GPT-2's Conv1D, not a {type(linear).__name__}.")
+        _warn_of_own_forward(linear)
         site = Site(linear, "weight")
         layer = cls._of(*nonzeros(site.matrix(), site.pattern_mask()), linear.bias, activation, site.is_trained)
         return layer.train(linear.training)
@@ -206,8 +208,10 @@ class SparseConv2d(_Fused, nn.Conv2d):
         """A layer with the settings of `conv`, and copies of its nonzero weights and its bias."""
         if not isinstance(conv, nn.Conv2d):
             raise TypeError(f"from_dense needs an nn.Conv2d, not a {type(conv).__name__}.")
+        _warn_of_own_forward(conv)
         names = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
         layer = nn.Conv2d(**{name: getattr(conv, name) for name in names.split()}, device="meta")
+        copy_border(conv, layer)
         site = Site(conv, "weight")
         pattern, values = nonzeros(site.matrix(), site.pattern_mask())
         return _finish(layer, cls, site.frame, pattern, values, conv.bias, activation, site.is_trained).train(
@@ -215,13 +219,22 @@ class SparseConv2d(_Fused, nn.Conv2d):
         )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        layer: Any = self
-        slot, (left, right, top, bottom) = self._slots["weight"], self._reversed_padding_repeated_twice
+        slot = self._slots["weight"]
+        size, dilation = as_pair(slot.frame.shape[2:]), as_pair(self.dilation)
         if self.padding_mode != "zeros":
-            input, (left, right, top, bottom) = F.pad(input, (left, right, top, bottom), self.padding_mode), (0,) * 4
-        window = spmm.Window(layer.kernel_size, layer.stride, (top, left), layer.dilation, self.groups)
-        values = slot.values(self, "weight")
-        return spmm.conv2d(input, values, slot.pattern, self.bias, window, (bottom, right), self.activation)
+            input = F.pad(input, border_of(self), self.padding_mode)
+        before, after = _zeros_around(self.padding if self.padding_mode == "zeros" else 0, size, dilation)
+        window = spmm.Window(size, as_pair(self.stride), before, dilation, self.groups)
+        return spmm.conv2d(input, slot.values(self, "weight"), slot.pattern, self.bias, window, after, self.activation)
+
+
+def _zeros_around(padding: Any, size: Pair, dilation: Pair) -> tuple[Pair, Pair]:
+    """How many come before an image's first cell, and after its last."""
+    if padding != "same":
+        both = as_pair(0 if padding == "valid" else padding)
+        return both, both
+    height, width = (gap * (n - 1) for n, gap in zip(size, dilation, strict=True))
+    return (height // 2, width // 2), (height - height // 2, width - width // 2)
 
 
 class _Transposed(SparseLayer):
@@ -245,12 +258,22 @@ def sparse_class(stock: Any) -> type[SparseLayer]:
     return type(f"Sparse{stock.__name__}", bases, {"_stock": stock, "__module__": __name__})
 
 
-def _stock_class(layer: SparseLayer) -> type[nn.Module]:
+def _stock_class(layer: nn.Module) -> type[nn.Module]:
     return getattr(type(layer), "_stock", nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d)
 
 
 def _blank(stock: Any) -> SparseLayer:
     return object.__new__(sparse_class(stock))
+
+
+def _warn_of_own_forward(layer: nn.Module) -> None:
+    kind = _stock_class(layer) if isinstance(layer, SparseLayer) else type(layer)
+    if all(kind.forward is not getattr(stock, "forward", None) for stock in (nn.Linear, nn.Conv2d, conv1d_class())):
+        warnings.warn(
+            f"from_dense takes only the weights of a {kind.__name__}, whose own forward may give another answer. "
+            "gapless.accelerate keeps that forward.",
+            stacklevel=3,
+        )
 
 
 def _checked_activation(activation: str | None) -> str | None:

@@ -14,7 +14,15 @@ import torch.nn.functional as F
 
 from ..kernels import spmm
 from ..kernels.spmm import Pattern
-from ..torch_private import as_plain_tensors, ignoring_overrides, tree_map_only, without_storage, written_arguments
+from ..torch_private import (
+    as_plain_tensors,
+    decomposed,
+    ignoring_overrides,
+    is_view_op,
+    tree_map_only,
+    without_storage,
+    written_arguments,
+)
 from .slot import Frame
 
 Op = Callable[..., Any]
@@ -99,9 +107,9 @@ class SparseWeight(torch.Tensor):
         kwargs = kwargs or {}
         if op is torch.ops.aten.detach.default:  # how autograd saves a tensor
             return _stand_in(args[0]._source)
-        if op.is_view and op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
-            return op.decompose(*args, **kwargs)  # such as `to` in inference mode, which may copy instead
-        if op.is_view and isinstance(args[0], cls):
+        if is_view_op(op) and (result := decomposed(op, args, kwargs)) is not NotImplemented:
+            return result  # such as `to` in inference mode, which may copy instead
+        if is_view_op(op) and isinstance(args[0], cls):
             return _view(args[0]._source, lambda x: op(x, *args[1:], **kwargs))
         wholes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -145,6 +153,11 @@ def _linear(op: Op, input: Any, weight: Any, bias: Any = None) -> Any:
     return spmm.sparse_linear(input, weight._source.values, weight._source.pattern, bias, None)
 
 
+def as_pair(setting: Any) -> tuple[int, int]:
+    """A convolution's stride, padding or dilation for both dims."""
+    return (setting, setting) if isinstance(setting, int) else (setting[0], setting[-1])
+
+
 def _conv2d(
     op: Op,
     input: Any,
@@ -157,7 +170,7 @@ def _conv2d(
 ) -> Any:
     if not _is_whole(weight, 4) or isinstance(input, SparseWeight) or isinstance(padding, str):
         return NotImplemented
-    pairs = [(n, n) if isinstance(n, int) else (n[0], n[-1]) for n in (stride, padding, dilation)]
+    pairs = [as_pair(n) for n in (stride, padding, dilation)]
     if min(*pairs[0], *pairs[2], groups) < 1 or min(pairs[1]) < 0:
         return NotImplemented
     window = spmm.Window((weight.size(2), weight.size(3)), pairs[0], pairs[1], pairs[2], groups)

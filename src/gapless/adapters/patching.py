@@ -1,0 +1,36 @@
+"""Finds another package's modules without importing it, and gives them another `forward`."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+
+def instances(model: nn.Module, module: str, name: str) -> Iterator[Any]:
+    """The parts of a model that are of a class in another package. It can hold one only if that has been imported."""
+    kind = getattr(sys.modules.get(module), name, ())
+    return iter([part for part in model.modules() if isinstance(part, kind)])
+
+
+def has_stock_forward(module: nn.Module, owner: str) -> bool:
+    """Whether a call runs the `forward` of the class named `owner`: no subclass and no patch has replaced it."""
+    return type(module).forward.__qualname__ == f"{owner}.forward" and "forward" not in vars(module)
+
+
+def patch(module: nn.Module, function: Any) -> None:
+    """`function(module, ...)` becomes its `forward`. A saved model names that function."""
+    module.forward = functools.partial(function, module)
+
+
+def unpatch(model: nn.Module, function: Any) -> list[Any]:
+    """Gives their own `forward` back to the modules that have this function for one, and returns those."""
+    found = [module for module in model.modules() if is_patched(module, function)]
+    for module in found:
+        del module.forward
+    return found
+
+
+def is_patched(module: nn.Module, function: Any) -> bool:
+    return getattr(vars(module).get("forward"), "func", None) is function
