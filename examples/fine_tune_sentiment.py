@@ -8,6 +8,7 @@ Under `torchrun` the same program trains on several processes.
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 import torch
@@ -20,12 +21,18 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import gapless as gl
 
 
+def read_cell(cell: str) -> str:
+    """Spreadsheets and pandas quote a cell, and double the quotes in it. Corpora don't, so other quotes are text."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
+    return (quoted[1].replace('""', '"') if quoted else cell).strip()
+
+
 def read_reviews(path: Path) -> list[tuple[int, str]]:
     reviews = []
     for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), start=1):
-        label, _, text = line.strip().partition("\t")
-        if label in ("0", "1") and text and "\t" not in text:
-            reviews.append((int(label), text))
+        label, *text = map(read_cell, line.strip().split("\t"))
+        if label in ("0", "1") and len(text) == 1 and text[0]:
+            reviews.append((int(label), text[0]))
         elif line.strip() and number > 1:  # the first may be a header
             raise SystemExit(f"{path}, line {number}: expected 0 or 1, a tab and the text.")
     if not reviews:

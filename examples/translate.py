@@ -10,6 +10,7 @@ import argparse
 import collections
 import html
 import math
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -130,15 +131,19 @@ class Translator(nn.Module):
         return [word for word in words[1:] if word != END]
 
 
+def read_sentences(path: Path) -> list[list[str]]:
+    """An accent may be saved with its letter or after it. Both are read as the first, so that a word has one form."""
+    text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")).rstrip()
+    return [html.unescape(line).split() for line in text.split("\n")] if text else []
+
+
 def read_pairs(folder: Path) -> list[tuple[list[str], list[str]]]:
     pairs = []
     for english in sorted(folder.glob("*.en")):
-        sides = [
-            path.read_text(encoding="utf-8-sig").rstrip().split("\n") for path in (english, english.with_suffix(".vi"))
-        ]
+        sides = read_sentences(english), read_sentences(english.with_suffix(".vi"))
         if len(sides[0]) != len(sides[1]):
             raise SystemExit(f"{english} has {len(sides[0])} lines, but its translation has {len(sides[1])}.")
-        pairs += [tuple(html.unescape(line).split() for line in pair) for pair in zip(*sides, strict=True)]
+        pairs += zip(*sides, strict=True)
     pairs = [pair for pair in pairs if all(0 < len(side) < LONGEST - 1 for side in pair)]
     if len(pairs) < 2:
         raise SystemExit(f"{folder} needs NAME.en and NAME.vi files with at least two sentence pairs.")
@@ -174,6 +179,8 @@ def main() -> None:
     optimiser, done = torch.optim.Adam(model.parameters(), arguments.rate, fused=True), 0
     if arguments.checkpoint.exists():
         saved = torch.load(arguments.checkpoint)
+        if saved.get("words", [english, vietnamese]) != [english, vietnamese]:
+            raise SystemExit(f"{arguments.checkpoint} was trained on other words. Name a new checkpoint.")
         model.load_state_dict(saved["model"])
         optimiser.load_state_dict(saved["optimiser"])
         done = saved["epochs"]
@@ -196,7 +203,8 @@ def main() -> None:
                 flush=True,
             )
         draft = arguments.checkpoint.with_suffix(".draft")
-        torch.save({"model": model.state_dict(), "optimiser": optimiser.state_dict(), "epochs": epoch + 1}, draft)
+        state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
+        torch.save(state | {"epochs": epoch + 1, "words": [english, vietnamese]}, draft)
         draft.replace(arguments.checkpoint)
 
     with torch.no_grad():

@@ -8,6 +8,7 @@ a label on each node. A checkpoint is written after each epoch, and a run resume
 
 import argparse
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,14 +71,14 @@ class TreeLSTM(nn.Module):
 
 def read_trees(path: Path, words: dict[str, Tensor], grow: bool) -> list[Tree]:
     """With `grow`, new words join the vocabulary. Otherwise they are its first entry."""
-    trees = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), start=1):
+    trees, text = [], unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
+    for number, line in enumerate(text.lower().split("\n"), start=1):
         stack: list[list] = [[]]
-        for label, word, other in re.findall(r"\(([0-4]) +(?:([^()]+)\))?|(\S)", line):
-            if word and grow and word.lower() not in words:
-                words[word.lower()] = torch.tensor(len(words))
+        for label, word, other in re.findall(r"\(([0-4])\s+(?:([^()]*[^()\s])\s*\))?|(\S)", line):
+            if word and grow and word not in words:
+                words[word] = torch.tensor(len(words))
             if word:
-                stack[-1].append(Tree(LABELS[int(label)], words.get(word.lower(), words[""]), ()))
+                stack[-1].append(Tree(LABELS[int(label)], words.get(word, words[""]), ()))
             elif label:
                 stack.append([LABELS[int(label)]])
             elif other == ")" and len(stack) > 1 and len(stack[-1]) == 3:
@@ -110,6 +111,8 @@ def main() -> None:
     optimiser, done = torch.optim.Adam(model.parameters(), 2e-3, fused=True), 0
     if arguments.checkpoint.exists():
         saved = torch.load(arguments.checkpoint)
+        if saved.get("words", list(words)) != list(words):
+            raise SystemExit(f"{arguments.checkpoint} was trained on other words. Name a new checkpoint.")
         model.load_state_dict(saved["model"])
         optimiser.load_state_dict(saved["optimiser"])
         done = saved["epochs"]
@@ -125,7 +128,8 @@ def main() -> None:
             accuracy = torch.stack(gl.map(model.is_right, held_out)).float().mean()
         print(f"epoch {epoch + 1}: {accuracy:.1%} of {len(held_out)} held-out sentences are rated right", flush=True)
         draft = arguments.checkpoint.with_suffix(".draft")
-        torch.save({"model": model.state_dict(), "optimiser": optimiser.state_dict(), "epochs": epoch + 1}, draft)
+        state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
+        torch.save(state | {"epochs": epoch + 1, "words": list(words)}, draft)
         draft.replace(arguments.checkpoint)
 
 
