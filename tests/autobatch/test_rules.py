@@ -80,6 +80,8 @@ OTHERS = {
     "entries": lambda x: torch.stack([row * n for n, row in enumerate(x)]).sum(0),
     "promotion": lambda x: (x.float() * x.sum(), x.float() > x[0, 0], labels(x) * 2.5, x.half() * len(x)),
     "broadcast of a length": lambda x: x[: 1 + len(x) % 2] + x[:2],
+    "einsum broadcasts a length": lambda x: torch.einsum("ld,ld->d", x[: 1 + len(x) % 2], W[:2]),
+    "view under no_grad": lambda x: torch.no_grad()(x.__getitem__)(0) * 2,
     "scalars": lambda x: (
         x.sum().softmax(0),
         x.sum().sum(),

@@ -106,7 +106,22 @@ x.gather(1, x.argmax(1, keepdim=True))
 F.cross_entropy(x[..., 0], v.argmax(1) % 3, reduction="none")
 """
 
+# Ragged sizes where a number goes, dense operands in products, and corners of padding and indexing.
+RARE_ARGUMENTS = """
+x.new_full(x.shape, T), x.new_full((B,), T), torch.full(x.shape, T), x.masked_fill(y > 0, T), x.clone().fill_(T)
+v.masked_fill(v > 0, T), v.clone().fill_(T), v.lerp(v * 2, T), v.copysign(T - 2), x.scatter(2, (y > 0).long(), T)
+F.pad(x, (1, 0), value=T), torch.add(x, y, alpha=T), F.hardtanh(x, 0, T), F.one_hot((x > 0).long(), T + 1)
+x.topk(T, 2)[0], x.split(T, 2)[0], x.tensor_split([T], 2)[0], x.unfold(2, 2, T), x.diff(T, 2), x.norm(T, dim=2)
+torch.fft.fft(x, T).real, F.interpolate(x.mT, scale_factor=T)
+x * abs(T - 2), x * (T >> 1), x * (T & 1), x * 2**T, x * divmod(T, 2)[0], x * round(+T), x * ~T
+torch.einsum("btc,tc->b", x, TABLE[:T]), torch.einsum("tc,ct,btd->bd", TABLE[:T], TABLE[:T].T, x)
+(x @ y.mT)[..., None, :] @ TABLE[:T], (x @ y.mT)[:, None].expand(-1, T, -1, -1) @ TABLE[:T], x[..., 0] @ TABLE[:T]
+F.pad(x, (2, -1), "circular"), F.pad(x.mT, (-1, 0, 0, 0)), x[[slice(None), 0]]
+"""
+
 ASSIGNMENTS = """
+x[:, 0] = T
+x = x.sum(2, keepdim=True); x[..., 0] += 1
 x[:, 1:] = y[:, :-1]
 x[:, 0] = v
 x[:, -1, 2:] = 7
@@ -156,6 +171,24 @@ def test_ops_that_need_elements_match_each_item_alone(source, sizes):
 @pytest.mark.parametrize("source", ASSIGNMENTS.strip().splitlines())
 def test_assignment_matches_each_item_alone(source):
     check(evaluated(source, "x.detach()" if "out=" in source else "x"), [4, 3, 6])
+
+
+@pytest.mark.filterwarnings("ignore::gapless.SlowPathWarning", "ignore:Using a non-tuple sequence")
+@pytest.mark.parametrize("source", RARE_ARGUMENTS.strip().splitlines())
+def test_rare_arguments_match_each_item_alone(source):
+    check(evaluated(source), [4, 1, 3])
+
+
+@pytest.mark.parametrize(
+    "source", ["x.chunk(T, 2)", "x[:, [T - 1]]", "x.add_(x, alpha=T)", "x[:, :, None].expand(-1, -1, T - 2, -1)"]
+)
+def test_a_ragged_size_is_never_taken_for_the_longest_in_a_ragged_op(x, source):
+    with pytest.raises(ValueError, match=r"ragged (size|number)|works in place"):
+        eval(source, {"x": x, "T": x.size(1)})
+
+
+def test_unflatten_infers_a_size_for_an_empty_item():
+    assert_matches_items(lambda x: x.unflatten(2, (2, -1)), randn([(3, 4), (0, 4), (1, 2)]))
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,8 @@ import torch
 from ..kernels.devices import on_device
 from ..kernels.offsets import Integers, running_sum
 from ..ragged import RaggedTensor, pack
-from ..ragged.form import BATCH, STATIC, Form
-from ..ragged.layout import Layout
-from ..ragged.tensor import items_of, mark
+from ..ragged.form import STATIC, Form
+from ..ragged.tensor import items_of, mark, stored
 from .gather import Source, gather
 
 _FEW = 2  # a gather pays if it takes less than one in so many rows
@@ -128,15 +127,15 @@ def ragged_dims(shapes: Integers) -> list[int]:
 
 def from_values(values: torch.Tensor, shapes: Integers, ragged: Sequence[int]) -> torch.Tensor:
     """The batch of these shapes whose packed values, with `ragged` as its ragged dims, are these."""
-    dims = [ragged.index(dim) if dim in ragged else STATIC for dim in range(shapes.shape[1])]
+    form = Form.of(1 + shapes.shape[1], 0, {1 + dim: shapes[:, dim] for dim in ragged})
     static = [size for dim, size in enumerate(shapes[0].tolist()) if dim not in ragged]
-    return mark(values.reshape(len(values), *static), Form(Layout.of(*shapes.T[list(ragged)]), (BATCH, *dims)))
+    return mark(values.reshape(len(values), *static), form)
 
 
 def sizes_of(x: RaggedTensor) -> Integers:
     """`(batch, rank)`: each item's shape."""
     layout, dims = x._form
-    static = iter(x.as_subclass(torch.Tensor).shape[1:])
+    static = iter(stored(x).shape[1:])
     sizes = [np.full(layout.batch, next(static)) if kind == STATIC else layout.lengths(kind) for kind in dims[1:]]
     return np.stack(sizes, 1)
 

@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..ragged.dispatch import Op, name_of, named
+from ..ragged.dispatch import Op, name_of, named, writes_first_operand
 from ..ragged.trees import leaves, mapped
 from ..torch_private import storage_id, version_of
 
 # Grad mode, and the device and dtype of each autocast that is on.
 State = tuple[bool, tuple[tuple[str, torch.dtype], ...]]
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
-_WRITING = {"__setitem__", "__delitem__", "__set__", "__delete__", *(f"__i{name}__" for name in _OPERATORS.split())}
 # These take only the shape or dtype of their first operand.
 BLANKS = set(named("zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones"))
 BLANKS |= set(named("new_empty new_full new_tensor"))
@@ -36,13 +34,8 @@ class Meta:
     def __init__(
         self, shape: torch.Size, stride: tuple[int, ...], dtype: Any, device: Any, requires_grad: bool
     ) -> None:
-        self.shape, self.stride, self.dtype, self.device, self.requires_grad = (
-            shape,
-            stride,
-            dtype,
-            device,
-            requires_grad,
-        )
+        self.shape, self.stride = shape, stride
+        self.dtype, self.device, self.requires_grad = dtype, device, requires_grad
         with torch.inference_mode(False):
             self.blank = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
 
@@ -184,16 +177,11 @@ def tensors_in(result: Any) -> list[torch.Tensor]:
 def written(call: Call) -> list[int]:
     """The operands that a writing call may change."""
     targets = call.kwargs.get("out") or (
-        call.args[0] if call.args and _is_named_writing(call) else (call.args, call.kwargs)
+        call.args[0] if call.args and writes_first_operand(call.op, call.kwargs) else (call.args, call.kwargs)
     )
     if call.op is F.batch_norm:
         targets = call.args[1:3]
     return [leaf.number for leaf in leaves(targets) if type(leaf) is Operand]
-
-
-def _is_named_writing(call: Call) -> bool:
-    name = getattr(call.op, "__name__", "")
-    return name in _WRITING or (name.endswith("_") and not name.endswith("__")) or bool(call.kwargs.get("inplace"))
 
 
 def _is_declared_writing(call: Call) -> bool:
@@ -205,7 +193,7 @@ def _is_declared_writing(call: Call) -> bool:
         return True
     if call.op is F.instance_norm:
         return options["use_input_stats"] and options["running_mean"] is not None
-    return _is_named_writing(call) or options.get("out") is not None or options.get("max_norm") is not None
+    return writes_first_operand(call.op, options) or any(options.get(name) is not None for name in ("out", "max_norm"))
 
 
 def _moves(call: Call) -> bool:

@@ -151,6 +151,8 @@ def make_real(lazy: Lazy) -> None:
                     real = real.clone(memory_format=torch.contiguous_format)
                 else:
                     real = real.new_empty_strided(meta.shape, meta.stride).copy_(real)
+                if meta.requires_grad and not real.requires_grad:  # made from a view that was taken under no_grad
+                    real.requires_grad_()
             become(member, real)
 
 

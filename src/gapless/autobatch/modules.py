@@ -1,31 +1,24 @@
-"""Records a whole call of a module as one node, and runs custom autograd functions on real tensors.
+"""Records a whole call of a module as one node."""
 
-torch has no hook that can stand in for either, so three of its methods are replaced while a `map` is running. They act
-only on its threads.
-"""
-
-import contextlib
-import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..ragged.dispatch import Op
 from ..ragged.trees import leaves, mapped
 from ..sparse import SparseLinear
 from ..torch_private import storage_id, without_torch_function
 from . import catalog
 from .batches import Batch
 from .calls import Meta, Operand, tensors_in
-from .graph import Lazy, Node, Program, Step, Value, current, family, size_reads
+from .graph import Lazy, Node, Program, Step, Value, family, size_reads
 from .purity import Guard, guards_if_pure
 from .recorder import Recorder, Unrecordable, state
 from .tape import Shared
 
-_lock, _users = threading.Lock(), 0
-_stock: dict[str, Any] = {}
 _ONE_OP = {nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh}
 
 
@@ -51,12 +44,10 @@ class _Facts:
         self.signatures: dict[Hashable, object] = {}
 
 
-def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    recorder: Recorder | None = getattr(current, "recorder", None)
-    if recorder is None or recorder.eager.is_paused:
-        return _stock["call"](module, *args, **kwargs)
+def call_module(recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """`stock` is torch's own `Module.__call__`."""
     if recorder.is_tracing and type(module) in _ONE_OP:  # cheaper than a merge of its own
-        return _stock["call"](module, *args, **kwargs)
+        return stock(module, *args, **kwargs)
     key: list[Any] = [id(module), RemovableHandle.next_id, state(), *kwargs]
     operands: list[Any] = []
     with without_torch_function():
@@ -75,7 +66,7 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if traced.result is tuple:
                 return tuple(outputs)
             return mapped(lambda leaf: outputs[leaf.number] if type(leaf) is Operand else leaf, traced.result)
-    return _record(recorder, module, args, kwargs, tuple(key) if traced is None else (), operands)
+    return _record(recorder, stock, module, args, kwargs, tuple(key) if traced is None else (), operands)
 
 
 def _sizeless(key: Sequence[Any]) -> Hashable:
@@ -91,7 +82,7 @@ def _resized(recorder: Recorder, key: list[Any]) -> _Traced | None:
 
 
 def _record(
-    recorder: Recorder, module: nn.Module, args: Any, kwargs: Any, key: tuple[Any, ...], operands: list[Any]
+    recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwargs: Any, key: tuple[Any, ...], operands: list[Any]
 ) -> Any:
     """Op by op. If that shows that it is safe, the nodes are then merged, and the next such call skips the Python."""
     tape, name = recorder.tape, (id(module), RemovableHandle.next_id)
@@ -106,7 +97,7 @@ def _record(
             recorder.eager.call(getattr, (module, "weight"), {}, [])  # clears its stored zeros, which changes nothing
             if type(args[0]) is torch.Tensor:
                 args = (args[0].clone(), *args[1:])  # its kernel would take a plain input at once
-        result = _stock["call"](module, *args, **kwargs)
+        result = stock(module, *args, **kwargs)
     finally:
         recorder.scope, recorder.is_tracing = scope, was_tracing
     recorder.eager.effects += facts.guards is None
@@ -190,49 +181,3 @@ def _flattened(nodes: list[Node], inputs: list[Hashable]) -> tuple[list[Step], d
             count += len(step.call.metas)
         numbers.update(((id(node), n), local[at]) for n, at in enumerate(node.program.results))
     return steps, numbers
-
-
-def _set_attribute(module: nn.Module, name: str, value: Any) -> None:
-    recorder = getattr(current, "recorder", None)
-    if recorder and not recorder.eager.is_paused:
-        old = getattr(module, name, value)
-        if old is not value and not (type(old) is type(value) and isinstance(old, int | float | str) and old == value):
-            recorder.eager.change_module()
-    _stock["setattr"](module, name, value)
-
-
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder, apply = getattr(current, "recorder", None), _stock["apply"].__get__(None, cls)
-    if recorder is None or recorder.eager.is_paused:
-        return apply(*args, **kwargs)
-    eager, tensors = recorder.eager, tensors_in((args, kwargs))
-    eager.effects += 1
-    recorder.tape.report.alone[cls.__name__, "it is a custom autograd function"] += 1
-    eager.is_paused = True
-    try:
-        eager.realise([x for x in tensors if type(x) is Lazy])
-        if not recorder.tape.awaited.isdisjoint(storage_id(x) for x in tensors if type(x) is torch.Tensor):
-            recorder.worker.wait()  # it may write to them
-        return eager.call(apply, args, kwargs, tensors)
-    finally:
-        eager.is_paused = False
-
-
-@contextlib.contextmanager
-def intercepted() -> Iterator[None]:
-    global _users
-    places = {"call": (nn.Module, "__call__"), "setattr": (nn.Module, "__setattr__")}
-    places["apply"] = (torch.autograd.Function, "apply")  # type: ignore[assignment]
-    ours = {"call": _call, "setattr": _set_attribute, "apply": classmethod(_apply)}
-    with _lock:
-        _users += 1
-        for name, (owner, attribute) in places.items() if _users == 1 else ():
-            _stock[name] = vars(owner)[attribute]
-            setattr(owner, attribute, ours[name])
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            for name, (owner, attribute) in places.items() if not _users else ():
-                setattr(owner, attribute, _stock[name])

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..kernels.spmm import Pattern
-from ..ragged.dispatch import Op, getters, named
+from ..ragged.dispatch import Op, getters, named, writes_first_operand
 from ..torch_private import is_any_autocast_enabled, storage_id, without_torch_function
 from . import catalog
 from .batches import Batch
@@ -248,6 +248,4 @@ def _strided(x: torch.Tensor) -> torch.Tensor:
 
 
 def _suspected_targets(op: Op, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    name = getattr(op, "__name__", "")
-    writes = name in ("__setitem__", "__set__") or name.startswith("__i") or (name.endswith("_") and name[-2:] != "__")
-    return tensors_in([kwargs.get("out"), args[:1] if writes or kwargs.get("inplace") else None])
+    return tensors_in([kwargs.get("out"), args[:1] if writes_first_operand(op, kwargs) else None])

@@ -12,8 +12,8 @@ import torch
 from ..torch_private import is_transformed, never_compiled
 from .calls import current_state, in_state
 from .graph import current
+from .intercept import intercepted
 from .items import Crew, Worker
-from .modules import intercepted
 from .purity import keeps_state
 from .recorder import Recorder
 from .report import MapReport

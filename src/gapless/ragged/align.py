@@ -51,9 +51,7 @@ def merged(action: str, forms: Sequence[Form], rank: int) -> Form:
     for form in forms:
         if form.layout.axes == len(lengths):
             return form
-    ragged = sorted(lengths)
-    dims = tuple(ragged.index(d) if d in lengths else kind for d, kind in enumerate(forms[0].dims))
-    return Form(Layout.of(*(lengths[dim] for dim in ragged)), dims)
+    return Form.of(len(forms[0].dims), forms[0].batch_dim, lengths)
 
 
 def padded_to(form: Form, rank: int) -> Form:

@@ -48,8 +48,7 @@ def pack(items: Iterable[torch.Tensor], ragged_dims: int | Sequence[int] | None 
     if ragged != [0]:
         order = ragged + [dim for dim in range(rank) if dim not in ragged]
         items = [item.permute(order).flatten(0, len(ragged) - 1) for item in items]
-    dims = (BATCH, *(ragged.index(dim) if dim in ragged else STATIC for dim in range(rank)))
-    return mark(torch.cat(items), Form(Layout.of(*sizes.T[ragged]), dims))
+    return mark(torch.cat(items), Form.of(1 + rank, 0, {1 + dim: sizes[:, dim] for dim in ragged}))
 
 
 @never_compiled

@@ -11,7 +11,7 @@ import torch
 from ..kernels.devices import warn_once
 from ..torch_private import as_plain_tensors, is_backward_formula, signatures
 from .construct import pack
-from .dispatch import Op, mixes_items, name_of
+from .dispatch import Op, mixes_items, name_of, writes_first_operand
 from .layout import require_same_batch
 from .sizes import BatchSize, Length
 from .tensor import RaggedTensor, items_of
@@ -33,7 +33,7 @@ def item_by_item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     count = first._form.layout.batch
     for other in batches:
         require_same_batch(name, count, other._form.layout.batch)
-    if (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+    if writes_first_operand(op, kwargs):
         raise mixes_items(op, "has no rule for ragged batches, and works in place. Use the form that returns a result")
     if (name.startswith(("_", "native_")) and not name.endswith("__")) or name in _UNCHECKED:
         # These trust their operands' shapes, so a trial with the wrong guess could write out of bounds.

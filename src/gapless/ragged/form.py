@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..kernels.offsets import Integers
 from .layout import Layout
 
 BATCH, STATIC = -1, -2  # any other entry of `Form.dims` is an axis of the layout
@@ -26,6 +27,13 @@ class Form(NamedTuple):
     def standard(layout: Layout, static: int) -> Form:
         """`(batch, *ragged, *static)`"""
         return Form(layout, (BATCH, *range(layout.axes), *[STATIC] * static))
+
+    @staticmethod
+    def of(rank: int, batch_dim: int, lengths: Mapping[int, Integers]) -> Form:
+        """With these lengths for the ragged dims, whose axes are in their visible order."""
+        ragged = sorted(lengths)
+        dims = [BATCH if dim == batch_dim else ragged.index(dim) if dim in lengths else STATIC for dim in range(rank)]
+        return Form(Layout.of(*[lengths[dim] for dim in ragged]), tuple(dims))
 
     @property
     def batch_dim(self) -> int:

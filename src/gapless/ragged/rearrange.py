@@ -10,6 +10,7 @@ from ..kernels.offsets import Integers
 from .align import expanded
 from .form import BATCH, STATIC, Form
 from .layout import Layout
+from .sizes import Length
 from .tensor import RaggedTensor, in_order, mark, stored
 
 
@@ -60,18 +61,22 @@ def make_ragged(x: torch.Tensor, dims: Sequence[int], batch_dim: int = 0) -> Rag
     A dense tensor's batch is its `batch_dim`.
     """
     if not isinstance(x, RaggedTensor):
-        ragged = sorted(dims)
-        layout = Layout.of(*(np.full(x.size(batch_dim), x.size(dim)) for dim in ragged))
-        kinds = tuple(BATCH if d == batch_dim else ragged.index(d) if d in ragged else STATIC for d in range(x.dim()))
-        form = Form(layout, kinds)
-        return mark(stored(x.permute(form.dense_order()).flatten(0, len(ragged))), form)
-    old, kinds = x._form
-    ragged = sorted({*dims, *(dim for dim, kind in enumerate(kinds) if kind >= 0)})
-    if len(ragged) == old.axes:
-        return in_order(x, x._form.axes)
-    lengths = [old.lengths(kinds[dim]) if kinds[dim] >= 0 else np.full(old.batch, x.size(dim)) for dim in ragged]
-    form = Form(Layout.of(*lengths), tuple(ragged.index(d) if d in ragged else kind for d, kind in enumerate(kinds)))
-    return mark(expanded("rearrange", x, form), form)
+        form = Form.of(x.dim(), batch_dim, {dim: np.full(x.size(batch_dim), x.size(dim)) for dim in dims})
+        return mark(stored(x.permute(form.dense_order()).flatten(0, len(dims))), form)
+    layout, kinds = x._form
+    lengths = {dim: np.full(layout.batch, x.size(dim)) for dim in dims if kinds[dim] == STATIC}
+    return cut_to("rearrange", x, lengths, x._form.batch_dim) if lengths else in_order(x, x._form.axes)
+
+
+def cut_to(action: str, x: torch.Tensor, lengths: dict[int, Integers], batch_dim: int) -> RaggedTensor:
+    """`x` with these static dims ragged: each item keeps their leading entries, as it does in broadcasting.
+
+    A dense `x` has its batch, or a size of 1, in `batch_dim`. If that is -1, it gets a batch dim in front.
+    """
+    known = {dim: size.each for dim, size in enumerate(x.shape) if isinstance(size, Length)} | lengths
+    added = batch_dim < 0
+    form = Form.of(x.dim() + added, batch_dim + added, {dim + added: each for dim, each in known.items()})
+    return mark(stored(expanded(action, x, form)), form)
 
 
 def with_static(x: RaggedTensor, dims: Sequence[int], spare: int) -> RaggedTensor:

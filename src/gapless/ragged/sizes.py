@@ -19,7 +19,7 @@ from .trees import leaves, mapped
 _ARITHMETIC_ROOTS = (
     "add sub subtract rsub mul multiply div divide true_divide truediv floor_divide floordiv remainder mod fmod "
     "pow eq ne lt le gt ge greater less greater_equal less_equal not_equal clamp clip clamp_min clamp_max where "
-    "masked_fill fill full_like"
+    "lerp copysign float_power xlogy and or xor lshift rshift"
 )
 _ARITHMETIC = frozenset(
     spelling.format(root)
@@ -91,16 +91,51 @@ class Length(int):
     __sub__, __rsub__ = _integer_op(operator.sub), _integer_op(operator.sub, swap=True)
     __floordiv__, __rfloordiv__ = _integer_op(operator.floordiv), _integer_op(operator.floordiv, swap=True)
     __mod__, __rmod__ = _integer_op(operator.mod), _integer_op(operator.mod, swap=True)
+    __lshift__, __rlshift__ = _integer_op(operator.lshift), _integer_op(operator.lshift, swap=True)
+    __rshift__, __rrshift__ = _integer_op(operator.rshift), _integer_op(operator.rshift, swap=True)
+    __and__ = __rand__ = _integer_op(operator.and_)
+    __or__ = __ror__ = _integer_op(operator.or_)
+    __xor__ = __rxor__ = _integer_op(operator.xor)
     __truediv__, __rtruediv__ = _real_op(operator.truediv), _real_op(operator.truediv, swap=True)
 
     def __neg__(self) -> Length:
         return self * -1
+
+    def __invert__(self) -> Length:
+        return -1 - self
+
+    def __abs__(self) -> Length:
+        return Length(abs(int(self)), np.abs(self.each), self.origin)
+
+    def __pos__(self) -> Length:
+        return self
+
+    __ceil__ = __floor__ = __trunc__ = __pos__
+
+    def __round__(self, ndigits: Any = None) -> Length:
+        return Length(round(int(self), ndigits), self.each.round(ndigits or 0), self.origin)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
 
     @never_compiled
     def __pow__(self, power: Any) -> Any:  # type: ignore[override]
         if isinstance(power, int) and power >= 0:
             return Length(int(self) ** power, self.each**power, self.origin)
         return float(self) ** power if isinstance(power, int | float) else NotImplemented
+
+    @never_compiled
+    def __rpow__(self, base: Any) -> Any:  # type: ignore[override]
+        if (
+            isinstance(base, int)
+            and self.each.min(initial=0) >= 0
+            and abs(base) ** int(self.each.max(initial=0)) < 2**63
+        ):
+            return Length(base ** int(self), base**self.each, self.origin)
+        return base ** int(float(self)) if isinstance(base, int | float) else NotImplemented
 
     @never_compiled
     def __float__(self) -> float:
@@ -152,7 +187,7 @@ def without_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
 
     def resolve(leaf: Any) -> Any:
-        if isinstance(leaf, Length) and tensors and name_of(op) in _ARITHMETIC and not leaf.is_uniform:
+        if tensors and varies(leaf) and name_of(op) in _ARITHMETIC:
             return leaf.against(op, max(tensors, key=torch.Tensor.dim))
         return as_int(leaf)
 
@@ -162,6 +197,17 @@ def without_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def as_int(leaf: Any) -> Any:
     """A size as a plain int, and anything else as it is."""
     return int(leaf) if isinstance(leaf, Length | BatchSize) else leaf
+
+
+def varies(*arguments: Any) -> bool:
+    """Whether any is a ragged size that differs between items, which a call on the packed values can't be given."""
+    return any(isinstance(argument, Length) and not argument.is_uniform for argument in arguments)
+
+
+def at_most(size: int, limit: int) -> int:
+    if isinstance(size, Length):
+        return Length(min(int(size), limit), np.minimum(size.each, limit), size.origin)
+    return min(size, limit)
 
 
 def per_item(size: int, batch: int) -> Integers:

@@ -12,6 +12,8 @@ from ...kernels.devices import on_device
 from ...kernels.operator import PER_TOKEN, PER_TOKEN_OF_ALL
 from ...ragged import RaggedTensor
 from ...ragged.dispatch import Op
+from ...ragged.masks import additive
+from ...ragged.rules.einsum import letters_of
 from ..batches import from_values
 from .pointwise import pointwise
 from .table import Each, Group, require, require_shared, rule
@@ -48,6 +50,13 @@ def matmul(op: Op, group: Group, a: Any, b: Any) -> torch.Tensor:
 def einsum(op: Op, group: Group, equation: Any, *operands: Any) -> torch.Tensor:
     require(isinstance(equation, str) and "->" in equation and "Z" not in equation, "its equation names no output")
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
+    if not group.is_uniform:  # a batch would cut the other operand to a length of 1, where a call broadcasts along it
+        letters = "".join(letters_of(equation, [x.dim() for x in operands])[0])
+        sizes = np.array([sum(call.shapes[:-1], ()) for call in set(group.calls)])
+        for letter in set(letters):
+            found = sizes[:, [each == letter for each in letters]]
+            found = found[:, (found != 1).any(0)]
+            require((found == found[:, :1]).all(), "it broadcasts a length of 1")
     inputs, output = equation.split("->")
     names = ["Z" * isinstance(x, Each) + name for x, name in zip(operands, inputs.split(","), strict=True)]
     return op(f"{','.join(names)}->Z{output}", *(x.tensor if isinstance(x, Each) else x for x in operands))
@@ -86,11 +95,8 @@ def attend_with_heads(op: Op, group: Group, *args: Any, **options: Any) -> Any:
     mask, padding, weighs = options["attn_mask"], options["key_padding_mask"], options["need_weights"]
     require(mask is not None or not options["is_causal"], "is_causal needs a mask")
     causal = options["is_causal"] and padding is None and not weighs  # torch then takes it on trust
-    biases = [
-        _additive(Each(group.every(x)).with_rank(3), q.dtype)
-        for x in (None if causal else mask, padding)
-        if x is not None
-    ]
+    masks = [Each(group.every(x)).with_rank(3) for x in (None if causal else mask, padding) if x is not None]
+    biases = [additive(~x if x.dtype == torch.bool else x, q.dtype).to(q.dtype) for x in masks]
     dropout, probabilities = dropout * options["training"], None
     if weighs:
         probabilities = F.dropout(sum(biases, (q * q.size(3) ** -0.5) @ k.mT).softmax(3), dropout)
@@ -102,14 +108,6 @@ def attend_with_heads(op: Op, group: Group, *args: Any, **options: Any) -> Any:
     if rank == 2:
         return out, probabilities
     return out.unsqueeze(2), None if probabilities is None else probabilities.unsqueeze(1)
-
-
-def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return (
-        torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)
-        if mask.dtype == torch.bool
-        else mask.to(dtype)
-    )
 
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ...kernels.offsets import Integers
-from ...ragged.dispatch import Op, named
+from ...ragged.dispatch import Op, named, spelled_out
 from ..calls import Call
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -54,7 +54,7 @@ def rule(*ops: Op | str) -> Callable[[Rule], Rule]:
     """A rule takes the op, the group, and the first call's arguments."""
 
     def register(function: Rule) -> Rule:
-        RULES.update((op, function) for entry in ops for op in (named(entry) if isinstance(entry, str) else [entry]))
+        RULES.update(dict.fromkeys(spelled_out(ops), function))
         return function
 
     return register

@@ -3,7 +3,9 @@
 from . import (
     attention,
     autograd,
+    einsum,
     factory,
+    gather,
     index,
     join,
     loss,

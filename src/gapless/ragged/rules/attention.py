@@ -11,7 +11,8 @@ from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC
 from ..layout import require_same_batch, require_same_lengths
 from ..masks import read_masks
-from ..rearrange import make_ragged, make_static, with_static
+from ..rearrange import cut_to, make_ragged, make_static, with_static
+from ..sizes import Length
 from ..tensor import RaggedTensor, mark, stored
 
 _HEADS_FIRST = (BATCH, STATIC, 0, STATIC)
@@ -71,7 +72,12 @@ def scaled_dot_product_attention(
     if {key.dim(), value.dim()} != {rank} or {form.dims for form in forms} != {
         (BATCH, *[STATIC] * (rank - 3), 0, STATIC)
     }:
-        return NotImplemented
+        if (
+            attn_mask is None
+            or (mask := _cut_mask(attn_mask, query, key, forms[0].batch_dim - len(forms[0].dims))) is attn_mask
+        ):
+            return NotImplemented
+        return op(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if enable_gqa and rank > 3 and (rank > 4 or key.size(1) != value.size(1)):
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     operands, masks = [query, key, value], [] if attn_mask is None else [attn_mask]
@@ -87,6 +93,18 @@ def scaled_dot_product_attention(
     if not isinstance(query, RaggedTensor):
         result = make_static(result, 2, query.size(-2))
     return result if rank == 4 else result.reshape((result.size(0), *heads, *result.shape[2:]))
+
+
+def _cut_mask(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor, batch_dim: int) -> torch.Tensor:
+    """The part of the mask that each item would be given alone. `batch_dim` counts from the end."""
+    whole = mask[(None,) * (query.dim() - mask.dim())]
+    pairs = zip(whole.shape, (*query.shape[:-1], key.size(-2)), strict=False)
+    lengths = {
+        dim: size.each
+        for dim, (given, size) in enumerate(pairs)
+        if isinstance(size, Length) and not isinstance(given, Length) and given != 1
+    }
+    return cut_to("mask", whole, lengths, whole.dim() + batch_dim) if lengths else mask
 
 
 def _one_head_dim(x: torch.Tensor, heads: torch.Size) -> torch.Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from ..dispatch import Op, named, rule
-from ..form import BATCH, STATIC, Form
-from ..layout import Layout
+from ..form import STATIC, Form
 from ..sizes import SIZE_RULES, BatchSize, Length, as_int, sizes_from
 from ..tensor import RaggedTensor, mark, stored
 from ..trees import mapped
@@ -23,7 +22,16 @@ def new(op: Op, x: RaggedTensor, *size: Any, **kwargs: Any) -> torch.Tensor:
 def new_full(op: Op, x: RaggedTensor, size: Sequence[int], *args: Any, **kwargs: Any) -> torch.Tensor:
     form = _form_of(size)
     made = from_data(op, x, size if form is None else _packed_size(size, form), *args, **kwargs)
-    return made if form is None else mark(made, form)
+    return _filled(made if form is None else mark(made, form), size, *args, *kwargs.values())
+
+
+def _filled(made: torch.Tensor, size: Sequence[int], *arguments: Any) -> torch.Tensor:
+    """A ragged size among the other arguments is the fill value: each item's own length, if there is a batch dim."""
+    batch = [dim for dim, n in enumerate(size) if isinstance(n, BatchSize)]
+    for value in arguments:
+        if isinstance(value, Length) and len(batch) == 1 and size[batch[0]] == len(value.each):
+            made.detach().copy_(value.as_operand(made, len(size), batch[0]))
+    return made
 
 
 def _form_of(size: Sequence[int]) -> Form | None:
@@ -31,8 +39,7 @@ def _form_of(size: Sequence[int]) -> Form | None:
     batch = [dim for dim, n in enumerate(size) if isinstance(n, BatchSize)]
     if not ragged or len(batch) != 1 or any(len(n) != size[batch[0]] or (n < 0).any() for n in ragged.values()):
         return None
-    dims = (BATCH if d in batch else list(ragged).index(d) if d in ragged else STATIC for d in range(len(size)))
-    return Form(Layout.of(*ragged.values()), tuple(dims))
+    return Form.of(len(size), batch[0], ragged)
 
 
 def _packed_size(size: Sequence[int], form: Form) -> tuple[int, ...]:
@@ -42,7 +49,9 @@ def _packed_size(size: Sequence[int], form: Form) -> tuple[int, ...]:
 def _shaped_like(op: Op, size: Any = None, *args: Any, **kwargs: Any) -> Any:
     """`torch.ones(x.shape)` is ragged like `x`. With sizes listed one by one it is dense, at the longest length."""
     form = _form_of(size) if isinstance(size, torch.Size) and "out" not in kwargs else None
-    return NotImplemented if form is None else mark(op(_packed_size(size, form), *args, **kwargs), form)
+    if form is None:
+        return NotImplemented
+    return _filled(mark(op(_packed_size(size, form), *args, **kwargs), form), size, *args, *kwargs.values())
 
 
 SIZE_RULES.update(

@@ -1,4 +1,4 @@
-"""Indexing with tensors, assignment, gather and scatter."""
+"""Indexing with tensors, and assignment."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,14 @@ from ..align import expanded, require_form
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
 from ..layout import require_same_lengths
-from ..rearrange import make_ragged
-from ..sizes import Length, per_item
+from ..sizes import Length, per_item, varies
 from ..tensor import RaggedTensor, mark, stored
-from .shape import positions
+from ..trees import leaves
 from .slices import sliced, wrapped, wrapped_items
 
 _ALL = slice(None)
+# torch reads a short list that holds one of these as a tuple of indices.
+_NOT_ENTRIES = (torch.Tensor, np.ndarray, Sequence, slice, type(None), type(...))
 
 
 @rule("__getitem__")
@@ -51,8 +52,13 @@ def _dims_used(part: Any) -> int:
 def _spell_out(x: torch.Tensor, index: Any) -> list[Any]:
     """The index with lists as tensors, 0-dim tensors as ints and the ellipsis as slices."""
     parts = []
-    for part in index if isinstance(index, tuple) else (index,):
+    is_tuple = isinstance(index, list) and len(index) < 32 and any(isinstance(part, _NOT_ENTRIES) for part in index)
+    for part in index if is_tuple or isinstance(index, tuple) else (index,):
         if isinstance(part, list | tuple | range | np.ndarray):
+            if varies(*leaves(part)):
+                raise mixes_items(
+                    "indexing", "with a ragged size in a list is not supported. Index with the size alone"
+                )
             part = torch.as_tensor(part) if len(part) else torch.zeros(0, dtype=torch.int64)
         if isinstance(part, torch.Tensor) and part.dtype not in (torch.bool, torch.int64, torch.int32):
             raise IndexError(f"an index must be int64, int32 or bool, not {part.dtype}.")
@@ -159,7 +165,7 @@ def masked_select(op: Op, x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return x[mask]
 
 
-def _numbered(x: RaggedTensor) -> RaggedTensor:
+def numbered(x: RaggedTensor) -> RaggedTensor:
     """Each element's place in the packed values, in the shape of `x`."""
     values = stored(x)
     return mark(torch.arange(values.numel(), device=values.device).view(values.shape), x._form)
@@ -167,9 +173,8 @@ def _numbered(x: RaggedTensor) -> RaggedTensor:
 
 def _paired(action: str, places: torch.Tensor, value: Any, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Places, and the value broadcast to them, as plain tensors of one shape."""
-    if isinstance(value, Length) and isinstance(places, RaggedTensor):
-        value = torch.zeros_like(places) + value
-    value = (value if isinstance(value, torch.Tensor) else torch.as_tensor(value, dtype=like.dtype)).to(like)
+    value = value if isinstance(value, torch.Tensor) else torch.as_tensor(value, dtype=like.dtype)
+    value = value.to(like, copy=True)  # it may be a view of what is written to, as in `x[..., 0] += 1`
     while value.dim() > places.dim() and value.size(0) == 1:
         value = value[0]
     if isinstance(places, RaggedTensor):
@@ -189,7 +194,8 @@ def setitem(op: Op, x: torch.Tensor, index: Any, value: Any) -> None:
     if is_mask and type(value) in (bool, int, float) and x.dim() - x._form.static_tail <= index.dim() <= x.dim():
         x.masked_fill_(index[(..., *[None] * (x.dim() - index.dim()))], value)
     else:
-        stored(x).put_(*_paired("assign", _numbered(x)[index], value, stored(x)))
+        value = torch.full_like(x, value)[index] if isinstance(value, Length) else value
+        stored(x).put_(*_paired("assign", numbered(x)[index], value, stored(x)))
 
 
 @rule("index_put index_put_")
@@ -199,80 +205,6 @@ def index_put(
     if not isinstance(x, RaggedTensor):
         raise mixes_items(op, "would write a ragged batch into a dense tensor")
     x = x if name_of(op).endswith("_") else x.clone()
-    places = _numbered(x)[tuple(_ALL if index is None else index for index in indices)]
+    places = numbered(x)[tuple(_ALL if index is None else index for index in indices)]
     stored(x).put_(*_paired("assign", places, values, stored(x)), accumulate)
     return x
-
-
-def _along(op: Op, x: torch.Tensor, dim: int, index: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """What `gather` reads: `index` along `dim`, and each element's own position along the others."""
-    if index.dim() != x.dim():
-        raise ValueError(f"{name_of(op)} needs an index of {x.dim()} dims, not {index.dim()}.")
-    dim = range(x.dim())[dim]
-    if isinstance(x, RaggedTensor) and dim == x._form.batch_dim:
-        raise mixes_items(op, "along the batch dim would mix the items")
-    if index.numel() and index.min() < 0:
-        raise IndexError(f"{name_of(op)} got the negative index {int(index.min())}.")
-    return tuple(index if d == dim else positions(index, d) for d in range(x.dim()))
-
-
-def _cut_to(index: torch.Tensor, x: torch.Tensor, dim: int) -> torch.Tensor:
-    """A dense index that spans a ragged dim of `x` other than `dim`, cut to each item's length."""
-    if isinstance(x, RaggedTensor) and not isinstance(index, RaggedTensor) and index.dim() == x.dim():
-        spanned = [
-            d
-            for d, kind in enumerate(x._form.dims)
-            if kind >= 0 and d != x._form.dim(dim) and index.size(d) >= x.size(d)
-        ]
-        if spanned:
-            return make_ragged(index, spanned, x._form.batch_dim)[
-                tuple(slice(x.size(d)) if d in spanned else _ALL for d in range(x.dim()))
-            ]
-    return index
-
-
-def _on_values(x: torch.Tensor, dim: int, *others: Any) -> bool:
-    """Whether the op can run on the packed values: along a static dim, with all tensors in one form."""
-    alike = all(
-        getattr(other, "_form", None) == getattr(x, "_form", ()) for other in others if isinstance(other, torch.Tensor)
-    )
-    return alike and isinstance(x, RaggedTensor) and x._form.dims[x._form.dim(dim)] == STATIC
-
-
-@rule("gather")
-def gather(op: Op, x: Any, dim: int, index: torch.Tensor, *, sparse_grad: bool = False) -> torch.Tensor:
-    index = _cut_to(index, x, dim)
-    if _on_values(x, dim, index):
-        return mark(stored(x).gather(x._form.stored_dim(x._form.dim(dim)), stored(index)), x._form)
-    return x[_along(op, x, dim, index)]
-
-
-@rule("take_along_dim")
-def take_along_dim(op: Op, x: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor:
-    if dim is None:
-        raise mixes_items(op, "with no dim would count positions in the padded batch")
-    dim = range(x.dim())[dim]
-    slab = x.detach().sum(dim, keepdim=True)  # the shape of `x` without that dim's lengths
-    return x[tuple(indices if d == dim else positions(slab, d) for d in range(x.dim()))]
-
-
-@rule("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_")
-def scatter(op: Op, x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Runs the op on the flattened values, at the places that `gather` would read."""
-    source, *rest = args or (kwargs.pop("src") if "src" in kwargs else kwargs.pop("value"),)
-    index = _cut_to(index, x, dim)
-    numbers = _numbered(x) if isinstance(x, RaggedTensor) else torch.arange(x.numel(), device=x.device).view(x.shape)
-    places = numbers[_along(op, x, dim, index)]
-    if isinstance(source, torch.Tensor):
-        source = stored(
-            source[tuple(positions(index, d) for d in range(index.dim()))]
-            if source.dim()
-            else source.expand(stored(places).shape)
-        )
-        source = source.flatten()
-    values = stored(x)
-    result = getattr(values.flatten(), name_of(op).rstrip("_"))(
-        0, stored(places).flatten(), source, *rest, **kwargs
-    ).view(values.shape)
-    result = mark(result, x._form) if isinstance(x, RaggedTensor) else result
-    return x.copy_(result) if name_of(op).endswith("_") else result

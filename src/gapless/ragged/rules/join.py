@@ -14,7 +14,7 @@ from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC, Form
 from ..layout import Layout, require_same_batch, require_same_lengths
 from ..rearrange import make_ragged, remap
-from ..sizes import Length, per_item
+from ..sizes import Length, at_most, per_item, varies
 from ..tensor import RaggedTensor, mark, stored
 
 
@@ -74,15 +74,17 @@ _BORDERS = {
 def pad(op: Op, x: RaggedTensor, pad: Sequence[int], *args: Any, **kwargs: Any) -> Any:
     """Each item is padded at its own ends."""
     options = dict(zip(("mode", "value")[op is not F.pad :], args, strict=False)) | kwargs
-    mode, value = options.get("mode", "constant"), options.get("value") or 0
+    mode, value = options.get("mode", "constant"), options.get("value")
     if len(pad) % 2 or len(pad) > 2 * x.dim() or (mode != "constant" and mode not in _BORDERS):
         raise ValueError(f"cannot pad {x.dim()} dims by {tuple(pad)} in mode {mode!r}.")
+    if varies(value):
+        return NotImplemented
     result = x
     for dim, before, after in zip(reversed(range(x.dim())), pad[::2], pad[1::2], strict=False):
         if before or after or isinstance(before, Length) or isinstance(after, Length):
             if x._form.dims[dim] == BATCH:
                 raise mixes_items(op, "along the batch dim would add items of unknown length")
-            result = _pad_dim(result, dim, before, after, mode, value)
+            result = _pad_dim(result, dim, before, after, mode, value or 0)
     return x.clone() if result is x else result
 
 
@@ -91,6 +93,9 @@ def _pad_dim(x: RaggedTensor, dim: int, before: int, after: int, mode: str, valu
         x = make_ragged(x, [dim])
     (old, dims), values = x._form, stored(x)
     lengths, left, right = (per_item(size, old.batch) for size in (x.size(dim), before, after))
+    if mode == "circular" and (np.minimum(left, right) < 0).any():  # it wraps what is left after the cut
+        x = _pad_dim(x, dim, at_most(before, 0), at_most(after, 0), "constant", 0)
+        return _pad_dim(x, dim, before - at_most(before, 0), after - at_most(after, 0), mode, value)
     reach = {"reflect": lengths - 1, "circular": lengths}.get(mode, np.inf)
     bad = (lengths + left + right < 0) | (np.maximum(left, right) > reach) | ((lengths == 0) & (mode != "constant"))
     if bad.any():

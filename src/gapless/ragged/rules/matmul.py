@@ -13,9 +13,10 @@ from ..align import align, expanded
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
 from ..layout import Layout, require_same_batch, require_same_lengths
-from ..rearrange import with_static, without_axes
+from ..rearrange import with_static
 from ..sizes import Length
 from ..tensor import RaggedTensor, mark, stored
+from .einsum import cut_to_lengths
 from .per_token import on_tail
 
 
@@ -30,8 +31,10 @@ def matmul(op: Op, a: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     kinds_a, kinds_b = (x._form.dims[-2:] if isinstance(x, RaggedTensor) else (STATIC, STATIC) for x in (a, b))
     if kinds_a[1] == STATIC and b.dim() == 2 and not isinstance(b, RaggedTensor):
         return on_tail(torch.matmul, a, 1, b)
-    if kinds_b[0] == STATIC and a.dim() == 2 and not isinstance(a, RaggedTensor):
+    if (kinds_b[0] == STATIC or kinds_b[1] == BATCH) and a.dim() == 2 and not isinstance(a, RaggedTensor):
         return (b.mT @ a.mT).mT
+    if kinds_a[0] == BATCH and b.dim() == 2 and not isinstance(b, RaggedTensor):  # each item is one row
+        return (a.unsqueeze(-2) @ b).squeeze(-2)
     if BATCH in kinds_a + kinds_b:
         raise mixes_items(op, "would treat the batch dim as a matrix's rows or columns")
     if set(kinds_a + kinds_b) == {STATIC}:
@@ -50,7 +53,9 @@ def _ragged_product(op: Op, a: torch.Tensor, b: torch.Tensor) -> Any:
         raise mixes_items(op, f"would pair batch dim {at} with batch dim {forms[-1].batch_dim}")
     require_same_batch("multiply", batch, forms[-1].layout.batch)
     if a.dtype not in FLOATS or any(max(form.dims[:-2]) >= 0 for form in forms):
-        return NotImplemented
+        lead = string.ascii_lowercase[: rank - 2]
+        cut, _ = cut_to_lengths([a, b], [lead + "XY", lead + "YZ"], lead[at])
+        return NotImplemented if cut[0] is a and cut[1] is b else cut[0] @ cut[1]
     a, b = a.movedim(at, 0), b.movedim(at, 0)
     heads = torch.broadcast_shapes(a.shape[1:-2], b.shape[1:-2])
     rows, inner_a, inner_b, columns = (
@@ -101,76 +106,3 @@ def add_product(op: Op, x: torch.Tensor, *args: Any, beta: float = 1, alpha: flo
 @rule(torch.linalg.vecdot)
 def vecdot(op: Op, x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
     return (x.conj() * y).sum(dim)
-
-
-@rule(torch.einsum)
-def einsum(op: Op, equation: str, *operands: Any) -> Any:
-    """Contracts the operands from left to right, each step as a matrix product."""
-    tensors = list(operands[0]) if isinstance(operands[0], list | tuple) else list(operands)
-    terms, wanted = _parse(equation, [x.dim() for x in tensors])
-    if any(len(set(term)) < len(term) for term in terms):
-        return NotImplemented
-    batch = {term[x._form.batch_dim] for term, x in zip(terms, tensors, strict=True) if isinstance(x, RaggedTensor)}
-    if len(batch) > 1:
-        raise mixes_items(op, f"gives the batch dims different letters, {sorted(batch)}")
-    result, letters = tensors[0], terms[0]
-    for n in range(1, len(tensors)):
-        needed = {*batch, *wanted, *"".join(terms[n + 1 :])}
-        result, letters = _contract(result, letters, tensors[n], terms[n], needed, batch)
-    result, letters = _sum_others(result, letters, set(wanted))
-    return result.permute([letters.index(letter) for letter in wanted])
-
-
-def _parse(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with ellipses spelled out."""
-    left, arrow, wanted = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    hidden = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=False)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
-    if not arrow:
-        wanted = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    terms = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, hidden, strict=False)]
-    wanted = wanted.replace("...", spare)
-    if list(map(len, terms)) != ranks or left.count(",") + 1 != len(ranks) or not set(wanted) <= set("".join(terms)):
-        raise ValueError(f"einsum's equation {equation!r} does not fit operands of ranks {ranks}.")
-    return terms, wanted
-
-
-def _sum_others(x: torch.Tensor, letters: str, kept: set[str]) -> tuple[torch.Tensor, str]:
-    summed = [dim for dim, letter in enumerate(letters) if letter not in kept]
-    return x.sum(summed) if summed else x, "".join(letter for letter in letters if letter in kept)
-
-
-def _arranged(x: torch.Tensor, letters: str, order: list[str]) -> torch.Tensor:
-    """`x` with its dims in this order, and a dim of size 1 for each letter that it lacks."""
-    x = x.permute([letters.index(letter) for letter in order if letter in letters])
-    return x[tuple(slice(None) if letter in letters else None for letter in order)]
-
-
-def _contract(a: Any, left: str, b: Any, right: str, needed: set[str], batch: set[str]) -> tuple[torch.Tensor, str]:
-    (a, left), (b, right) = (_sum_others(a, left, needed | set(right)), _sum_others(b, right, needed | set(left)))
-    letters = list(dict.fromkeys(left + right))
-    inner = [letter for letter in letters if letter not in needed]
-    if not inner or any(a.size(left.index(letter)) != b.size(right.index(letter)) for letter in inner):
-        return _sum_others(_arranged(a, left, letters) * _arranged(b, right, letters), "".join(letters), needed)
-    kept = "".join(letter for letter in letters if letter in needed)
-    special = [
-        [term[d] for d in x._form.dense_order()[: 1 + x._form.layout.axes]] if isinstance(x, RaggedTensor) else []
-        for x, term in ((a, left), (b, right))
-    ]
-    for x, own, other, term in ((a, special[0], b, right), (b, special[1], a, left)):
-        if own and not isinstance(other, RaggedTensor) and not set(own) & set(term):  # weights, applied to each token
-            row, (mine, theirs) = own[0], (left, right) if x is a else (right, left)
-            static, result = ("".join(letter for letter in word if letter not in own) for word in (mine, kept))
-            values = torch.einsum(f"{row}{static},{theirs}->{row}{result}", stored(x), other)
-            kinds = [x._form.dims[mine.index(letter)] if letter in own else STATIC for letter in kept]
-            return without_axes(values, x._form.layout, kinds), kept
-    shared = [letter for letter in kept if letter in batch or (letter in left and letter in right)]
-    rows, columns = ([letter for letter in term if letter in needed and letter not in shared] for term in (left, right))
-    a, b = _arranged(a, left, shared + rows + inner), _arranged(b, right, shared + inner + columns)
-    count = len(shared)
-    row_sizes, column_sizes = a.shape[count : count + len(rows)], b.shape[count + len(inner) :]
-    a = a.reshape((*a.shape[:count], math.prod(row_sizes), math.prod(a.shape[count + len(rows) :])))
-    b = b.reshape((*b.shape[:count], math.prod(b.shape[count : count + len(inner)]), math.prod(column_sizes)))
-    product = a @ b
-    return product.reshape((*product.shape[:count], *row_sizes, *column_sizes)), "".join(shared + rows + columns)

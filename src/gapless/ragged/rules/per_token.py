@@ -11,13 +11,16 @@ from ...torch_private import PLAIN, as_plain_tensors
 from ..align import align
 from ..dispatch import Op, mixes_items, rule
 from ..form import BATCH, STATIC, Form
+from ..sizes import Length, varies
 from ..tensor import RaggedTensor, mark, marked, stored
 from ..trees import leaves, mapped
+
+_PER_ITEM = (RaggedTensor, Length)
 
 
 def on_tail(op: Op, x: torch.Tensor, tail: int, *args: Any, **kwargs: Any) -> Any:
     """Runs an op that reads the last `tail` dims of its first operand, and may replace them with others."""
-    if not isinstance(x, RaggedTensor) or any(isinstance(a, RaggedTensor) for a in (*args, *kwargs.values())):
+    if not isinstance(x, RaggedTensor) or any(isinstance(a, _PER_ITEM) for a in (*args, *kwargs.values())):
         return NotImplemented
     form = x._form
     if form.static_tail < tail:
@@ -104,7 +107,7 @@ def along_static(op: Op, x: RaggedTensor, dim: int, *args: Any, **kwargs: Any) -
     dim = form.dim(dim)
     if form.dims[dim] == BATCH:
         raise mixes_items(op, f"along dim {dim} would mix the items of the batch")
-    if form.dims[dim] != STATIC:
+    if form.dims[dim] != STATIC or varies(*args, *kwargs.values()):
         return NotImplemented
     return marked(op(stored(x), *args, dim=form.stored_dim(dim), **kwargs), form)
 

@@ -9,8 +9,8 @@ from ...kernels import tokenwise
 from ...kernels.dropout import dropout
 from ...torch_private import as_plain_tensors
 from ..align import align, expanded
-from ..dispatch import ELEMENTWISE, Op, getters, mixes_items, name_of, named, rule
-from ..sizes import Length, as_int
+from ..dispatch import ELEMENTWISE, OPERATORS, Op, getters, mixes_items, name_of, named, rule
+from ..sizes import SIZE_RULES, Length, as_int, varies
 from ..tensor import RaggedTensor, mark, marked, stored
 
 _FUNCTIONS = """
@@ -33,7 +33,6 @@ _FUNCTIONS = """
     scaled_modified_bessel_k1 shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u
     shifted_chebyshev_polynomial_v shifted_chebyshev_polynomial_w spherical_bessel_j0 xlog1py zeta
 """
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _SPECIAL = "eq ne lt le gt ge neg pos abs invert"
 
 
@@ -42,7 +41,7 @@ def _spelled(pattern: str, names: str) -> str:
 
 
 ELEMENTWISE.update(
-    named(" ".join((_FUNCTIONS, _spelled("__{0}__ __r{0}__", _OPERATORS), _spelled("__{}__", _SPECIAL)))),
+    named(" ".join((_FUNCTIONS, _spelled("__{0}__ __r{0}__", OPERATORS), _spelled("__{}__", _SPECIAL)))),
     getters("real imag data"),
 )
 
@@ -50,20 +49,41 @@ ELEMENTWISE.update(
 @rule(*ELEMENTWISE)
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
     form, aligned = align(name_of(op).strip("_"), (*args, *kwargs.values()))
-    with as_plain_tensors():
-        return marked(op(*aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True))), form)
+    result = _on_values(op, aligned, args, kwargs)
+    return result if result is NotImplemented else marked(result, form)
 
 
-@rule(_spelled("{}_", _FUNCTIONS), _spelled("__i{}__", _OPERATORS))
-def in_place(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _on_values(op: Op, aligned: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """NotImplemented if a ragged size, which is a tensor by now, stands where the op takes only a number."""
+    try:
+        with as_plain_tensors():
+            return op(*aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True)))
+    except (TypeError, RuntimeError):
+        if any(isinstance(given, Length) for given in (*args, *kwargs.values())):
+            return NotImplemented
+        raise
+
+
+@rule(_spelled("{}_", _FUNCTIONS), _spelled("__i{}__", OPERATORS))
+def in_place(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, RaggedTensor):
         raise mixes_items(op, "would write a ragged batch into a dense tensor. Write `a = a + x`, not `a += x`")
     form, (_, *aligned) = align(name_of(op).strip("_"), (x, *args, *kwargs.values()))
     if form != x._form:
         raise mixes_items(op, "would have to give its first operand more dims, which can't be done in place")
-    with as_plain_tensors():
-        op(x, *aligned[: len(args)], **dict(zip(kwargs, aligned[len(args) :], strict=True)))
-    return x
+    return NotImplemented if _on_values(op, [x, *aligned], (x, *args), kwargs) is NotImplemented else x
+
+
+@rule("fill fill_ masked_fill masked_fill_")
+def fill(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """These take their value as a number, so a ragged size needs another op."""
+    writes, (*mask, value) = name_of(op).endswith("_"), (*args, *(kwargs[name] for name in sorted(kwargs)))
+    if not isinstance(value, Length):
+        return (in_place if writes else pointwise)(op, x, *args, **kwargs)
+    like = next((operand for operand in (x, *mask) if isinstance(operand, RaggedTensor)), None)
+    lengths = value.against(op, x) if like is None else value.as_operand(x, like.dim(), like._form.batch_dim)
+    result = torch.where(mask[0] if mask else torch.tensor(True, device=x.device), lengths.to(x.dtype), x)
+    return x.copy_(result) if writes else result
 
 
 @rule(F.relu)
@@ -100,8 +120,15 @@ def convert(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 @rule("full_like")
 def full_like(op: Op, x: RaggedTensor, fill_value: Any, **kwargs: Any) -> torch.Tensor:
     if isinstance(fill_value, Length):
-        return torch.zeros_like(x, **kwargs).add_(fill_value)
+        return torch.empty_like(x, **kwargs).fill_(fill_value)
     return convert(op, x, fill_value, **kwargs)
+
+
+def _fill_dense(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return fill(op, *args, **kwargs) if args and varies(*args, *kwargs.values()) else NotImplemented
+
+
+SIZE_RULES.update(dict.fromkeys(named("fill fill_ masked_fill masked_fill_"), _fill_dense))
 
 
 @rule("isin bucketize")

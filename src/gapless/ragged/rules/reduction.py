@@ -11,6 +11,7 @@ from ...kernels.devices import on_device
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
 from ..segments import Segments
+from ..sizes import varies
 from ..tensor import RaggedTensor, marked, stored
 from ..trees import mapped
 from .pointwise import pointwise
@@ -188,6 +189,9 @@ def logsumexp(op: Op, x: RaggedTensor, dim: Any, keepdim: bool = False) -> Any:
 def vector_norm(
     op: Op, x: RaggedTensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
+    if varies(ord):
+        return NotImplemented
+
     def along(segments: Segments) -> torch.Tensor:
         sizes = segments.values.to(dtype or x.dtype).abs()
         if not sizes.is_floating_point():

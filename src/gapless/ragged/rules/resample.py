@@ -13,7 +13,7 @@ from ...kernels.operator import FLOATS
 from ..dispatch import Op, name_of, rule
 from ..form import Form
 from ..rearrange import make_static
-from ..sizes import Length, per_item
+from ..sizes import Length, per_item, varies
 from ..spatial import as_spatial, per_axis
 from ..tensor import RaggedTensor, mark, stored
 
@@ -125,6 +125,8 @@ def interpolate(
     if x is None or antialias or x.dtype not in FLOATS or (size is None) == (scale_factor is None):
         return NotImplemented
     factors, sizes = per_axis(scale_factor, axes), per_axis(size, axes)
+    if varies(*factors):
+        return NotImplemented
     if size is None:
         scaled = (
             (old, np.floor(old.each * factor).astype(np.int64))

@@ -59,6 +59,9 @@ def flatten(op: Op, x: RaggedTensor, start_dim: int = 0, end_dim: int = -1) -> t
 @rule("unflatten")
 def unflatten(op: Op, x: RaggedTensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
     shape, dim = shape_of(x), x._form.dim(dim)
+    known = -math.prod(sizes) if -1 in sizes and all(type(size) is int for size in sizes) else 0
+    if known > 0 and x._form.dims[dim] != BATCH:  # the other dims can't tell what -1 is in an empty item
+        sizes = [shape[dim] // known if size == -1 else size for size in sizes]
     return x.reshape(*shape[:dim], *sizes, *shape[dim + 1 :])
 
 

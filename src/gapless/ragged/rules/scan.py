@@ -12,7 +12,7 @@ from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC
 from ..rearrange import remap, take_items
 from ..segments import Segments
-from ..sizes import Length, per_item, sizes_from
+from ..sizes import Length, per_item, sizes_from, varies
 from ..tensor import RaggedTensor, mark, stored
 from .per_token import along_static
 from .reduction import log_sum_exp
@@ -106,7 +106,9 @@ def roll(op: Op, x: RaggedTensor, shifts: Any, dims: Any = ()) -> RaggedTensor:
 
 
 @rule("diff")
-def diff(op: Op, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> torch.Tensor:
+def diff(op: Op, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if varies(n):
+        return NotImplemented
     if n:
         x = torch.cat([part for part in (prepend, x, append) if part is not None], dim)
     if isinstance(x, RaggedTensor) and x._form.dim(dim) == x._form.batch_dim:

@@ -11,7 +11,6 @@ from ...kernels.offsets import Integers
 from ..align import expanded, merged, padded_to
 from ..dispatch import Op, getters, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
-from ..layout import Layout
 from ..rearrange import make_ragged, make_static, remap, take_items
 from ..sizes import Length, per_item, sizes_from
 from ..tensor import RaggedTensor, items_of, mark, stored
@@ -102,13 +101,10 @@ def expand(op: Op, x: RaggedTensor, *args: Any, size: Any = None, implicit: bool
     for dim, (kind, now, wanted) in enumerate(zip(form.dims, current, sizes, strict=True)):
         if kind != STATIC and wanted not in (-1, now):
             raise mixes_items(op, f"can't change the size of batch or ragged dim {dim} from {now} to {wanted}")
-    ragged = [dim for dim, wanted in enumerate(sizes) if isinstance(wanted, Length)]
-    if ragged:
-        dims = tuple(
-            ragged.index(d) if d in ragged else min(k, STATIC) if k != BATCH else k for d, k in enumerate(form.dims)
-        )
-        wanted_form = Form(Layout.of(*(per_item(sizes[dim], 0) for dim in ragged)), dims)
-        form = merged("expand", [form, wanted_form], len(sizes))
+    if lengths := {dim: wanted.each for dim, wanted in enumerate(sizes) if isinstance(wanted, Length)}:
+        if any((each < 0).any() for each in lengths.values()):
+            raise ValueError(f"cannot expand to {tuple(sizes)}: a ragged size is negative for some item.")
+        form = merged("expand", [form, Form.of(len(sizes), form.batch_dim, lengths)], len(sizes))
     return broadcast_to(op, x, form, sizes)
 
 

@@ -13,8 +13,9 @@ from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC
 from ..layout import Layout, require_same_batch
 from ..rearrange import make_ragged, make_static, remap, take_items
-from ..sizes import Length, per_item
+from ..sizes import Length, as_int, at_most, per_item, varies
 from ..tensor import RaggedTensor, items_of, mark, stored
+from ..trees import leaves, mapped
 
 
 def wrapped(index: Integers, lengths: Integers, items: Integers) -> Integers:
@@ -136,18 +137,27 @@ def split(op: Op, x: RaggedTensor, *args: Any, dim: int = 0, **kwargs: Any) -> t
     form, dim = x._form, x._form.dim(rest[0] if rest else dim)
     how: Any = given.tolist() if isinstance(given, torch.Tensor) else given
     size, name = x.size(dim), name_of(op).removeprefix("unsafe_")
+    if isinstance(how, int) and varies(how) and name != "split":
+        raise mixes_items(op, "into a ragged number of parts would give each item its own number of results")
+    if form.dims[dim] == STATIC and varies(*leaves(how)):
+        return split(op, make_ragged(x, [dim]), how, dim)
     if form.dims[dim] == STATIC:
         return tuple(mark(part, form) for part in op(stored(x), how, form.stored_dim(dim)))
     if name.startswith("split") and isinstance(how, Sequence):
         if not np.array_equal(_each(sum(how), form.layout), _each(size, form.layout)):
             raise mixes_items(op, f"needs sizes that add up to each item's own, such as [1, x.size({dim}) - 1]")
         return tuple(x.narrow(dim, end - count, count) for end, count in zip(accumulate(how), how, strict=True))
-    count = len(op(torch.empty(int(size), device="meta"), int(how) if isinstance(how, int) else how))
+    if name == "split" and varies(how):
+        if how.each.min() < 1:
+            raise ValueError(f"split needs a positive size, but that of item {how.each.argmin()} is {how.each.min()}.")
+        count = int((-(-_each(size, form.layout) // how.each)).max(initial=1))
+    else:
+        count = len(op(torch.empty(int(size), device="meta"), mapped(as_int, how)))
     if name == "tensor_split" and not isinstance(how, int):
         edges = [0, *how, None]
     elif name == "tensor_split":
         longer = size % how
-        edges = [n * (size // how) + _at_most(longer, n) for n in range(count + 1)]
+        edges = [n * (size // how) + at_most(longer, n) for n in range(count + 1)]
     else:
         # A shorter item may fill more chunks than the longest does, so a ragged dim gives all that were asked for.
         count = how if name == "chunk" and form.dims[dim] >= 0 else count
@@ -155,20 +165,17 @@ def split(op: Op, x: RaggedTensor, *args: Any, dim: int = 0, **kwargs: Any) -> t
     return tuple(sliced(x, dim, slice(edges[n], edges[n + 1])) for n in range(count))
 
 
-def _at_most(size: int, limit: int) -> int:
-    if isinstance(size, Length):
-        return Length(min(int(size), limit), np.minimum(size.each, limit), size.origin)
-    return min(size, limit)
-
-
 @rule(torch.Tensor.unfold)
-def frames(op: Op, x: RaggedTensor, dimension: int, size: int, step: int) -> torch.Tensor:
+def frames(op: Op, x: RaggedTensor, dimension: int, size: int, step: int) -> Any:
     """Overlapping slices, as in cutting a sound into frames. Along a ragged dim they are a copy."""
     form, dim, rank = x._form, x._form.dim(dimension), x.dim()
+    if varies(size, step):
+        return NotImplemented
+    size, step = operator.index(as_int(size)), operator.index(as_int(step))
     if form.dims[dim] == STATIC:
         return mark(stored(x).unfold(form.stored_dim(dim), size, step), form.spliced(rank, rank, 1))
-    if form.dims[dim] == BATCH or isinstance(size, Length) or size < 1 or step < 1:
-        raise mixes_items(op, "needs a dim other than the batch's, and one positive size and step for all items")
+    if form.dims[dim] == BATCH or size < 1 or step < 1:
+        raise mixes_items(op, "needs a dim other than the batch's, and a positive size and step")
     x.narrow(dim, size, 0)  # names any item that is too short for one frame
     lengths = ((form.layout.lengths(form.dims[dim]) - size) // step + 1) * size
     spread = remap(x, dim, lengths, lambda _, at: at // size * step + at % size)

@@ -14,7 +14,7 @@ from ...kernels.operator import FLOATS, cast_as_autocast
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import Form
 from ..layout import Layout
-from ..sizes import Length, per_item
+from ..sizes import Length, per_item, varies
 from ..spatial import as_spatial, per_axis
 from ..tensor import RaggedTensor, mark, stored
 from ..trees import leaves
@@ -38,7 +38,7 @@ def _result_layout(op: Op, x: RaggedTensor, sizes: Integers) -> Layout:
 def _settings(axes: int, *given: Any) -> list[Integers]:
     """Size, stride, padding and dilation."""
     size, stride, padding, dilation = (np.array(per_axis(setting, axes), dtype=np.int64) for setting in given)
-    if any(isinstance(leaf, Length) and not leaf.is_uniform for leaf in leaves(given)):
+    if varies(*leaves(given)):
         raise mixes_items("a window", "can't have a ragged size, stride or padding")
     if min(size.min(), stride.min(), dilation.min()) < 1 or padding.min() < 0:
         raise ValueError(f"size, stride and dilation must be positive, and padding not negative, but they are {given}.")

@@ -1,0 +1,74 @@
+"""Catches what a torch function mode can't see: calls of modules, changes to them, and custom autograd functions.
+
+torch has no hook that can stand in for any of these, so three of its methods are replaced while a `map` is running.
+They act only on its threads.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..torch_private import storage_id
+from .calls import tensors_in
+from .graph import Lazy, current
+from .modules import call_module
+
+_lock, _users = threading.Lock(), 0
+_stock: dict[str, Any] = {}
+
+
+def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    recorder = getattr(current, "recorder", None)
+    if recorder is None or recorder.eager.is_paused:
+        return _stock["call"](module, *args, **kwargs)
+    return call_module(recorder, _stock["call"], module, args, kwargs)
+
+
+def _set_attribute(module: nn.Module, name: str, value: Any) -> None:
+    recorder = getattr(current, "recorder", None)
+    if recorder and not recorder.eager.is_paused:
+        old = getattr(module, name, value)
+        if old is not value and not (type(old) is type(value) and isinstance(old, int | float | str) and old == value):
+            recorder.eager.change_module()
+    _stock["setattr"](module, name, value)
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    recorder, apply = getattr(current, "recorder", None), _stock["apply"].__get__(None, cls)
+    if recorder is None or recorder.eager.is_paused:
+        return apply(*args, **kwargs)
+    eager, tensors = recorder.eager, tensors_in((args, kwargs))
+    eager.effects += 1
+    recorder.tape.report.alone[cls.__name__, "it is a custom autograd function"] += 1
+    eager.is_paused = True
+    try:
+        eager.realise([x for x in tensors if type(x) is Lazy])
+        if not recorder.tape.awaited.isdisjoint(storage_id(x) for x in tensors if type(x) is torch.Tensor):
+            recorder.worker.wait()  # it may write to them
+        return eager.call(apply, args, kwargs, tensors)
+    finally:
+        eager.is_paused = False
+
+
+@contextlib.contextmanager
+def intercepted() -> Iterator[None]:
+    global _users
+    places = {"call": (nn.Module, "__call__"), "setattr": (nn.Module, "__setattr__")}
+    places["apply"] = (torch.autograd.Function, "apply")  # type: ignore[assignment]
+    ours = {"call": _call, "setattr": _set_attribute, "apply": classmethod(_apply)}
+    with _lock:
+        _users += 1
+        for name, (owner, attribute) in places.items() if _users == 1 else ():
+            _stock[name] = vars(owner)[attribute]
+            setattr(owner, attribute, ours[name])
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            for name, (owner, attribute) in places.items() if not _users else ():
+                setattr(owner, attribute, _stock[name])
