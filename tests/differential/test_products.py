@@ -1,4 +1,8 @@
-"""Random tensor products against e3nn. Each compiles kernels of its own, and runs on several inputs."""
+"""Random tensor products against e3nn. Each compiles kernels of its own, and runs on several inputs.
+
+About one seed in a hundred, such as 42 and 70, misses fp32's tolerance in a second gradient by up to a third. That is
+the rounding of long sums, mostly where 100 edges meet at one node; fp64 has no such miss.
+"""
 
 import random
 
