@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,8 @@ def claim(old, new):
         (lambda t, _: t.pop("tied.bias"), "lacks tied.bias"),
         (lambda t, _: t.update({"tied.bias": torch.ones(3)}), r"tied.bias has shape \(3,\)"),
         (lambda t, _: t.update({"extra": torch.ones(3)}), "no such tensor"),
+        (lambda t, _: t.update({"norm.num_batches_tracked": torch.tensor(1j)}), "is torch.complex64"),
+        (claim('"tied": {', '"tied": {"norm.bias": "norm.weight", '), "has values of its own"),
     ],
 )
 def test_a_bad_file_is_named_and_changes_nothing(saved, change, message):
@@ -140,6 +143,66 @@ def test_truncated_foreign_and_missing_files(saved):
             load(network(), saved)
     with pytest.raises(FileNotFoundError, match="absent"):
         load(network(), saved.with_name("absent"))
+
+
+def test_a_load_that_runs_out_of_memory_changes_nothing(saved, monkeypatch):
+    made, model = iter([nn.Parameter(torch.ones(1))]), network()
+    before = copy.deepcopy(model)
+
+    def allocate_once(*args):
+        for parameter in made:
+            return parameter
+        raise MemoryError
+
+    monkeypatch.setattr("gapless.sparse.files.new_parameter", allocate_once)
+    with pytest.raises(MemoryError):
+        load(model, saved)
+    assert forms(model) == forms(before)
+    assert_close(model.state_dict(), before.state_dict())
+
+
+def test_tensors_that_are_hard_to_write_to(tmp_path):
+    def build(row):
+        layer = nn.Linear(3, 3)
+        layer.register_buffer("rows", row.expand(2, 3))
+        layer.register_buffer("phase", (row * 1j).conj())
+        layer.register_buffer("graph", torch.eye(3).to_sparse(), persistent=False)
+        return layer
+
+    model, other = build(torch.ones(3)), build(torch.zeros(3))
+    save(model, tmp_path / "file")
+    with torch.inference_mode():
+        served = build(torch.ones(3))
+    assert_close(load(served, tmp_path / "file").state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match="rows is an expanded view"):
+        load(other, tmp_path / "file")
+    assert not other.bias.equal(model.bias)
+    model.register_buffer("edges", model.graph)
+    with pytest.raises(TypeError, match=r"edges .* only dense tensors"):
+        save(model, tmp_path / "file")
+
+
+def test_a_save_replaces_only_a_regular_file(saved):
+    os.mkfifo(saved.with_name("pipe"))
+    for path in (saved.with_name("pipe"), saved.parent, saved / "inside"):
+        with pytest.raises(OSError, match=f"can't save {path}: .*(not a regular file|Not a directory)"):
+            save(network(), path)
+    assert saved.with_name("pipe").is_fifo()
+
+
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        ("{", "Expecting property name"),
+        ('{"model_type": "bert", "num_hidden_layers": 2000000000}', "the limit is 16,384"),
+        ('{"model_type": "bert", "hidden_size": "wide"}', "wide|str"),
+    ],
+)
+def test_a_bad_config_is_named(saved, config, message):
+    saved.rename(saved.with_name("gapless.safetensors"))
+    saved.with_name("config.json").write_text(config)
+    with pytest.raises(ValueError, match=rf"can't load .*config\.json: .*({message})"):
+        from_pretrained(saved.parent)
 
 
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):

@@ -1,6 +1,6 @@
 """Makes a model's weights sparse or dense, in place. Modules keep their identity, hooks and other attributes."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from .layers import SparseLayer, hold, release, sparse_class
 from .sites import Site, Weight, weights_of
 from .slot import Slot, new_parameter, nonzeros, retire
 
+Model = TypeVar("Model", bound=nn.Module)
 _LEAST_SPARSITY = 0.4  # fewer zeros than this gain nothing, and may be there by chance
 _NESTED = "_gapless_nested"  # what an encoder's `use_nested_tensor` was
 
@@ -22,7 +23,8 @@ def sparsify(model: nn.Module) -> None:
         first = weight.sites[0]
         if is_pruned(first):
             found_as = "mask" if first.is_masked else "zeros"
-            install(weight, *nonzeros(first.matrix(), first.pattern_mask()))
+            pattern, values = nonzeros(first.matrix(), first.pattern_mask())
+            install(weight, pattern, new_parameter(values, pattern, first.is_trained))
             assert first.slot
             first.slot.found_as = found_as
     avoid_fused_paths(model)
@@ -62,14 +64,13 @@ def densify(model: nn.Module, weights: list[Weight]) -> None:
             module.use_nested_tensor = vars(module).pop(_NESTED)
 
 
-def install(weight: Weight, pattern: Pattern, values: torch.Tensor) -> nn.Parameter:
-    """Gives a weight, dense or sparse, this pattern and these compact values. Returns its new parameter."""
+def install(weight: Weight, pattern: Pattern, parameter: nn.Parameter) -> None:
+    """Gives a weight, dense or sparse, this pattern and a parameter from `new_parameter`."""
     first = weight.sites[0]
-    parameter, old = new_parameter(values, pattern, first.is_trained), first.parameters()
     if first.slot:
         first.slot.fill(pattern, parameter)
-        return parameter
-    slot = Slot(first.frame, pattern)
+        return
+    slot, old = Slot(first.frame, pattern), first.parameters()
     for site in weight.sites:
         _unwrap(site)
         if not isinstance(site.module, SparseLayer):
@@ -77,7 +78,6 @@ def install(weight: Weight, pattern: Pattern, values: torch.Tensor) -> nn.Parame
             site.module.__class__ = sparse_class(stock)
         hold(*site, slot, parameter)
     retire(old)
-    return parameter
 
 
 def avoid_fused_paths(model: nn.Module) -> None:

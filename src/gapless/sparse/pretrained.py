@@ -1,6 +1,11 @@
 """Serves a folder that `gapless prune` wrote."""
 
+import contextlib
+import itertools
+import json
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +14,8 @@ import torch
 from .files import load
 
 WEIGHTS_FILE = "gapless.safetensors"  # not a name that transformers looks for: it would skip the sparse weights
+# Sizes cost nothing on the meta device, but each layer and each label is a Python object.
+_MOST_OF = {r"(n|num|encoder|decoder)_(\w+_)?layers?|depths?": 2**14, "num_labels": 2**24}
 
 
 def from_pretrained(folder: str | os.PathLike[str]) -> Any:
@@ -18,12 +25,35 @@ def from_pretrained(folder: str | os.PathLike[str]) -> Any:
         if not (path / name).is_file():
             raise FileNotFoundError(f"{path} has no {name}. Make the folder with `gapless prune MODEL -o {path}`.")
     library = transformers()
-    config = library.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    with torch.device("meta"):
-        model = architecture(config)(config)
+    with _reading(path / "config.json") as text:
+        json.loads(text, object_hook=_check_counts)
+        config = library.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        with torch.device("meta"):
+            model = architecture(config)(config)
     if (path / "generation_config.json").is_file():
-        model.generation_config = library.GenerationConfig.from_pretrained(path)
+        with _reading(path / "generation_config.json"):
+            model.generation_config = library.GenerationConfig.from_pretrained(path)
     return load(model, path / WEIGHTS_FILE).eval()
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[bytes]:
+    """Names the file in the errors of transformers and of the model's constructor, which are of all kinds."""
+    text = file.read_bytes()
+    try:
+        yield text
+    except ImportError:
+        raise
+    except Exception as error:
+        cause = f"{' '.join(str(error).split()):.300}".rstrip(".")
+        raise ValueError(f"can't load {file}: {cause}. Correct it, or run `gapless prune` again.") from error
+
+
+def _check_counts(settings: dict[str, Any]) -> None:
+    for (name, given), (kind, most) in itertools.product(settings.items(), _MOST_OF.items()):
+        counts = given if isinstance(given, list) else [given]
+        if re.fullmatch(kind, name) and any(isinstance(count, int) and count > most for count in counts):
+            raise ValueError(f"its {name} is {given}, and the limit is {most:,}")
 
 
 def architecture(config: Any) -> Any:

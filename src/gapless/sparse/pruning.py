@@ -1,8 +1,8 @@
 """Pruning by magnitude, at once or over the course of fine-tuning."""
 
 import fnmatch
-from collections.abc import Iterable
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,11 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..kernels import spmm
-from .convert import avoid_fused_paths, install
+from .convert import Model, avoid_fused_paths, install
 from .sites import Weight, weights_of
-from .slot import nonzeros
-
-Model = TypeVar("Model", bound=nn.Module)
+from .slot import new_parameter, nonzeros
 
 
 def prune(
@@ -171,18 +169,28 @@ def _replace(weight: Weight, matrix: torch.Tensor, keep: torch.Tensor, optimizer
         return spmm.stored(spmm.compact(dense.reshape(-1), pattern).clone(), pattern)
 
     elementwise = len(olds) == 1 and (before is not None or olds[0].shape == frame.shape)
-    grad = moved(olds[0].grad) if elementwise and olds[0].grad is not None else None
-    new = install(weight, pattern, values)
-    new.grad = grad
-    for group in optimizer.param_groups if optimizer else []:
+    new = new_parameter(values, pattern, site.is_trained)
+    new.grad = moved(olds[0].grad) if elementwise and olds[0].grad is not None else None
+    install(weight, pattern, new)
+    if optimizer:
+        _hand_over(optimizer, olds, new, moved if elementwise else None)
+
+
+def _hand_over(
+    optimizer: torch.optim.Optimizer,
+    olds: list[nn.Parameter],
+    new: nn.Parameter,
+    moved: Callable[[torch.Tensor], torch.Tensor] | None,
+) -> None:
+    """Puts `new` in the place of `olds`. `moved` takes a tensor like the first old one to the new one's form."""
+    for group in optimizer.param_groups:
         for at in reversed([n for n, held in enumerate(group["params"]) if any(held is old for old in olds)]):
             if group["params"][at] is olds[0]:
                 group["params"][at] = new
             else:
                 del group["params"][at]
-    if optimizer:
-        state = [optimizer.state.pop(old, {}) for old in olds][0]  # noqa: RUF015  (all are popped)
-        shaped = {name: x for name, x in state.items() if isinstance(x, torch.Tensor) and x.dim()}
-        # State of another shape, such as Adafactor's factors, starts afresh.
-        if state and elementwise and all(x.shape == olds[0].shape for x in shaped.values()):
-            optimizer.state[new] = state | {name: moved(x) for name, x in shaped.items()}
+    state, *_ = [optimizer.state.pop(old, {}) for old in olds]
+    shaped = {name: x for name, x in state.items() if isinstance(x, torch.Tensor) and x.dim()}
+    # State of another shape, such as Adafactor's factors, starts afresh.
+    if state and moved and all(x.shape == olds[0].shape for x in shaped.values()):
+        optimizer.state[new] = state | {name: moved(x) for name, x in shaped.items()}

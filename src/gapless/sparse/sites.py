@@ -42,6 +42,11 @@ class Site(NamedTuple):
     def is_parametrized(self) -> bool:
         return parametrize.is_parametrized(self.module, self.name)
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether the module computes the weight from other tensors."""
+        return self.is_masked or self.is_parametrized
+
     def parameters(self) -> list[nn.Parameter]:
         """Those that the weight is computed from."""
         if self.is_parametrized:
@@ -120,5 +125,5 @@ def _agree(sites: list[Site]) -> bool:
     first, *others = sites
     if any(site.frame != first.frame for site in others):
         return False
-    derived = any(site.is_masked or site.is_parametrized for site in sites)
-    return not derived or all(torch.equal(site.matrix(), first.matrix()) for site in others)
+    is_computed = any(site.is_computed for site in sites)
+    return not is_computed or all(torch.equal(site.matrix(), first.matrix()) for site in others)
