@@ -98,6 +98,8 @@ BAD = [
     ("npz", npz(shape=None), "did not write it"),
     ("npz", npz(data=np.array([1j, 2, 3])), "not a real matrix"),
     ("npz", absurd_npz(), "claims"),
+    ("npz", npz(indices=np.array([1.5, 0, 2])), "not integers"),
+    ("npz", npz(scipy.sparse.dia_array(np.eye(2)), offsets=np.array([2**32])), "far outside"),
     ("csv", "1,2", "must end in"),
 ]
 

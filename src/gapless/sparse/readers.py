@@ -23,7 +23,11 @@ from ..kernels.operator import FLOATS
 Array = np.ndarray[Any, Any]
 _MOST_ROWS = 2**26  # and columns: the row offsets alone then take 512 MiB
 _MOST_ENTRIES = 2**29
+_MOST_SETTINGS, _WIDEST_NUMBER = 64, 16  # numbers in an array such as the shape, and bytes in a number
+_INDEX_ARRAYS = ("indices", "indptr", "row", "col", "coords", "offsets")
 _LONGEST_HEADER = 1 << 16  # characters in a line
+_SPARE_TEXT, _ENTRY_TEXT = 1 << 20, 1 << 10  # bytes that a .gz may unpack to: for comments, and for each entry
+_LONGEST_CAUSE = 300  # characters: other libraries' errors quote whole lines
 
 
 class Entries(NamedTuple):
@@ -51,15 +55,33 @@ def read_matrix(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32
             with warnings.catch_warnings(action="ignore"):  # of NumPy on no entries, and of torch on CSR's beta state
                 return _csr(_READERS[kind](raw), dtype)
         except UnicodeError:
-            raise ValueError(f"can't read {file}: it is not a text file.") from None
+            cause = "it is not a text file."
         except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
-            raise ValueError(f"can't read {file}: it is truncated or damaged ({error}).") from None
-        except ValueError as error:
-            raise ValueError(f"can't read {file}: {error}") from None
+            cause = f"it is truncated or damaged ({error})."
+        except (ValueError, _Excess) as error:
+            cause = str(error)
+        except MemoryError:
+            raise MemoryError(f"can't read {file}: there is not enough memory for its matrix.") from None
+    raise ValueError(f"can't read {file}: {cause[:_LONGEST_CAUSE]}")
+
+
+class _Excess(Exception):
+    """No ValueError, which would be taken for a bad entry."""
+
+
+class _Unpacked(gzip.GzipFile):
+    """A megabyte can unpack to a gigabyte, so this stops at what the header accounts for."""
+
+    allowed = _SPARE_TEXT
+
+    def read1(self, size: int = -1) -> bytes:
+        if self.tell() > self.allowed:
+            raise _Excess("it unpacks to far more text than its header calls for. If that is right, gunzip it first.")
+        return super().read1(size)
 
 
 def _text(raw: io.BufferedReader) -> io.TextIOWrapper:
-    stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    stream: Any = _Unpacked(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     wide = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
     return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors="replace")  # comments are in any encoding
 
@@ -74,12 +96,16 @@ def _line(text: io.TextIOWrapper, comments: bool = True, limit: int = _LONGEST_H
     return ""
 
 
-def _sizes(line: str, names: str) -> list[int]:
+def _sizes(text: io.TextIOWrapper, names: str) -> list[int]:
+    line = _line(text)
     fields = line.replace(",", " ").split()
     if len(fields) != len(names.split(", ")) or not all(field.isdecimal() and len(field) < 99 for field in fields):
         raise ValueError(f"expected a line with the {names}, but found {line[:60]!r}.")
     sizes = [int(field) for field in fields]
-    _check_size(sizes[0], sizes[1], sizes[2] if len(sizes) > 2 else sizes[0] * sizes[1])
+    entries = sizes[2] if len(sizes) > 2 else sizes[0] * sizes[1]
+    _check_size(sizes[0], sizes[1], entries)
+    if isinstance(text.buffer, _Unpacked):
+        text.buffer.allowed += _ENTRY_TEXT * (sizes[0] + entries)
     return sizes
 
 
@@ -115,7 +141,7 @@ def _matrix_market(raw: io.BufferedReader) -> Entries:
         if found not in known:
             raise ValueError(f"it holds a {found[:30]} matrix, and gapless reads {', '.join(known)}.")
     coordinates, sign = layout == "coordinate", _MIRRORS[symmetry]
-    height, width, *count = _sizes(_line(text), "rows, columns, entries" if coordinates else "rows, columns")
+    height, width, *count = _sizes(text, "rows, columns, entries" if coordinates else "rows, columns")
     if sign and height != width:
         raise ValueError(f"a {symmetry} matrix must be square, not {height} x {width}.")
     if coordinates:
@@ -137,7 +163,7 @@ def _matrix_market(raw: io.BufferedReader) -> Entries:
 
 def _smtx(raw: io.BufferedReader) -> Entries:
     text = _text(raw)
-    height, width, count = _sizes(_line(text), "rows, columns, nonzeros")
+    height, width, count = _sizes(text, "rows, columns, nonzeros")
 
     def numbers(what: str, size: int) -> Array:
         line = _line(text, limit=32 * size + _LONGEST_HEADER)
@@ -169,7 +195,9 @@ def _npz(raw: io.BufferedReader) -> Entries:
             matrix.check_format(full_check=True)
             if (np.diff(matrix.indptr) < 0).any():
                 raise ValueError("its offsets decrease.")
-    except (KeyError, TypeError, AttributeError, IndexError, RuntimeError, OSError, ZeroDivisionError) as error:
+    except (ValueError, MemoryError, EOFError, zipfile.BadZipFile):
+        raise
+    except Exception as error:  # each decompressor and NumPy's parser of headers have their own
         raise ValueError(f"scipy.sparse.save_npz did not write it, or it is damaged ({error}).") from None
     if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
         raise ValueError(f"it holds {matrix.ndim} dims of {matrix.dtype}, not a real matrix.")
@@ -179,6 +207,7 @@ def _npz(raw: io.BufferedReader) -> Entries:
 
 def _check_archive(raw: io.BufferedReader) -> None:
     """NumPy allocates what an array's header claims before it reads the array."""
+    counts = {}
     with zipfile.ZipFile(raw) as archive:
         for member in archive.infolist():
             with archive.open(member) as stream:
@@ -186,13 +215,23 @@ def _check_archive(raw: io.BufferedReader) -> None:
                 shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
                     stream
                 )
-            if math.prod(shape) > _MOST_ENTRIES or math.prod(shape) * dtype.itemsize > member.file_size:
-                raise ValueError(
-                    f"its {member.filename} claims {shape}: more than it holds, or than {_MOST_ENTRIES:,}."
-                )
+            name, count = member.filename.removesuffix(".npy"), math.prod(shape)
+            most = _MOST_SETTINGS if name in ("format", "shape", "_is_array") else _MOST_ENTRIES
+            if max(count, *shape, 0) > most or count * dtype.itemsize > min(member.file_size, _WIDEST_NUMBER * most):
+                raise ValueError(f"its {member.filename} claims {shape} of {dtype}: more than it holds, or can need.")
+            if name in _INDEX_ARRAYS and dtype.kind not in "iu":  # SciPy would round them
+                raise ValueError(f"its {member.filename} holds {dtype}, not integers.")
+            counts[name] = count
     raw.seek(0)
-    shape = np.load(raw)["shape"].tolist()
-    _check_size(shape[0], shape[-1], 0)
+    with np.load(raw) as arrays:
+        shape = arrays["shape"].tolist()
+        _check_size(shape[0], shape[-1], 0)
+        stored = counts.get("data", 0)
+        for name, most in (("indptr", max(shape) + 1), *((name, stored) for name in ("indices", "row", "col"))):
+            if counts.get(name, 0) > most:
+                raise ValueError(f"its {name}.npy claims {counts[name]:,} numbers, but the matrix has {most:,}.")
+        if "offsets" in counts and (np.abs(arrays["offsets"].astype(np.float64)) > _MOST_ROWS).any():
+            raise ValueError("a diagonal lies far outside the matrix.")  # SciPy would wrap it into 32 bits
     raw.seek(0)
 
 
