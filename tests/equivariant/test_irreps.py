@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gapless.equivariant import Irrep, Irreps, clebsch_gordan
+from gapless.equivariant import FullTensorProduct, Irrep, Irreps, clebsch_gordan
 from tests.products import HAS_OLD_SIGNS, o3
 
 
@@ -42,6 +42,13 @@ def test_other_spellings():
 def test_malformed_irreps(text):
     with pytest.raises(ValueError, match="16x0e"):
         Irreps(text)
+
+
+@pytest.mark.parametrize("text, message", [("2560e", "degree 2560.*256x0e"), ("99999999999x0e", "99,999,999,999 comp")])
+def test_absurd_irreps_parse_but_make_no_product(text, message):
+    assert Irreps(text) == o3.Irreps(text)
+    with pytest.raises(ValueError, match=f"irreps_in2: .*{message}"):
+        FullTensorProduct("0e", text)
 
 
 @pytest.mark.parametrize("l1", [0, 1, 2, 3, 5, 8, 11])

@@ -5,11 +5,17 @@ from __future__ import annotations
 import itertools
 import operator
 import re
+import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 _IRREP = re.compile(r"\s*([0-9]+)([eoy])\s*")
 _ENTRY = re.compile(rf"(?:\s*([0-9]+)\s*x)?({_IRREP.pattern})")
+# Of a layer's operand. The coefficients of a path take memory as the cube of its degrees.
+_MOST_DEGREE, _MOST_COMPONENTS = 128, 2**24
+_shortener = reprlib.Repr()
+_shortener.maxstring = _shortener.maxother = 120
+_shown = _shortener.repr
 
 
 class Irrep(tuple[int, int]):
@@ -26,7 +32,7 @@ class Irrep(tuple[int, int]):
         except (TypeError, ValueError):
             parity = None
         if parity not in (1, -1) or degree < 0:
-            raise ValueError(f"{given!r} is not an irrep. Write a degree and a parity, as in '1o' or (1, -1).")
+            raise ValueError(f"{_shown(given)} is not an irrep. Write a degree and a parity, as in '1o' or (1, -1).")
         return super().__new__(cls, (degree, parity))
 
     @property
@@ -85,7 +91,9 @@ class Irreps(tuple[MulIrrep, ...]):
         elif isinstance(irreps, Iterable):
             entries = list(irreps)
         else:
-            raise TypeError(f"irreps are a string such as '16x0e + 8x1o' or a list of (mul, irrep), not {irreps!r}.")
+            raise TypeError(
+                f"irreps are a string such as '16x0e + 8x1o' or a list of (mul, irrep), not {_shown(irreps)}."
+            )
         return super().__new__(cls, (_entry(entry, irreps) for entry in entries))
 
     @staticmethod
@@ -159,15 +167,29 @@ def _entry(entry: Any, whole: Any) -> MulIrrep:
     except (TypeError, ValueError):
         pass
     raise ValueError(
-        f"can't read {entry!r} in the irreps {whole!r}. Write a multiplicity, x, a degree and e or o, as in "
-        "'16x0e + 8x1o'."
+        f"can't read {_shown(entry)} in the irreps {_shown(whole)}. Write a multiplicity, x, a degree and e or o, "
+        "as in '16x0e + 8x1o'."
     )
 
 
 def named(**operands: Any) -> Iterator[Irreps]:
-    """Each as `Irreps`. An error says which argument was wrong."""
+    """Each as `Irreps` of a size that a layer can be built for. An error says which argument was wrong."""
     for name, irreps in operands.items():
         try:
-            yield Irreps(irreps)
+            yield _within_limits(Irreps(irreps))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from None
+
+
+def _within_limits(irreps: Irreps) -> Irreps:
+    if (degree := max((ir.l for _, ir in irreps), default=0)) > _MOST_DEGREE:
+        raise ValueError(
+            f"{_shown(irreps)} has degree {degree}, and the limit is {_MOST_DEGREE}. A multiplicity goes before an x, "
+            "as in '256x0e'."
+        )
+    if irreps.dim > _MOST_COMPONENTS:
+        raise ValueError(
+            f"{_shown(irreps)} has {irreps.dim:,} components, and the limit is {_MOST_COMPONENTS:,}. Use smaller "
+            "multiplicities."
+        )
+    return irreps
