@@ -1,5 +1,8 @@
 """Runs a kernel on several threads, without the GIL."""
 
+from __future__ import annotations
+
+import contextlib
 import ctypes
 import functools
 import os
@@ -27,23 +30,32 @@ def runtime_name() -> str:
 
 
 def _run_plain(entry: Callable[[object], None], block: object, threads: int) -> None:
-    helpers = [threading.Thread(target=entry, args=(block,)) for _ in range(threads - 1)]
+    """Each helper holds a lock while it works. `join` won't do: once interrupted, it takes the thread for ended."""
+
+    def assist(lock: threading.RLock) -> None:
+        if lock.acquire(blocking=False):  # or else it has started too late
+            try:
+                entry(block)
+            finally:
+                lock.release()
+
+    locks = [threading.RLock() for _ in range(threads - 1)]
     try:
-        for helper in helpers:
-            helper.start()
+        with contextlib.suppress(RuntimeError):  # the system has no more threads, and fewer take all the tasks too
+            for lock in locks:
+                threading.Thread(target=assist, args=(lock,)).start()
         entry(block)
     finally:
-        _outlive(helpers)
+        _take_all(locks)
 
 
-def _outlive(helpers: list[threading.Thread]) -> None:
+def _take_all(locks: list[threading.RLock]) -> None:
     """Waits even through Ctrl-C: the caller frees the buffers that the helpers are writing."""
     try:
-        for helper in helpers:
-            if helper.is_alive():
-                helper.join()
+        for lock in locks:
+            lock.acquire()
     except BaseException:
-        _outlive(helpers)
+        _take_all(locks)
         raise
 
 
