@@ -3,13 +3,13 @@
 import dataclasses
 from functools import partial
 
-from .. import product_cases, products, roofline
+from .. import machine, product_cases, products, roofline
 from ..harness import OURS, Case, Context, Target
 
 
 def channelwise(context: Context, name: str, order: int) -> Case:
     tp = products.problem(context.data, "channelwise", name)
-    best = roofline.seconds_at_best(*roofline.work(tp, products.batch_for(tp), order))
+    best = machine.seconds_at_best(*roofline.work(tp, products.batch_for(tp), order))
     case = product_cases.case(tp, order, 10)
     case.targets.append(Target("or: share of the roofline", lambda results: best / results[OURS].seconds, 0.7))
     return dataclasses.replace(case, rounds=2)

@@ -1,5 +1,6 @@
 """Attention alone, against a loop of torch's own over the items."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,19 +10,23 @@ import torch.nn.functional as F
 import gapless as gl
 from gapless.kernels import offsets
 
+from .. import pruned
 from ..harness import OURS, Case, Contender, Context, Results, Target, speedup
 from ..lengths import documents, reviews, sentence_pairs
 
 HEADS, DIM = 8, 64
-GEMM, GEMM_SIZE = "a large matrix product", 4096
+GEMM_SIZE = 4096
 LENGTHS = {"sentences": lambda data: sentence_pairs(data)[0], "reviews": reviews, "documents": documents}
 
 
-def attention(context: Context, text: str, goal: float, backward: bool, **options: Any) -> Case:
+def attention(
+    context: Context, text: str, goal: float, backward: bool, dtype: torch.dtype = torch.float32, **options: Any
+) -> Case:
     """Both start and end with packed `(total, heads, dim)` tensors, as projections give and take them."""
     lengths = LENGTHS[text](context.data)
     *inputs, seed = (
-        torch.randn(sum(lengths), HEADS, DIM, device=context.device, requires_grad=backward) for _ in range(4)
+        torch.randn(sum(lengths), HEADS, DIM, dtype=dtype, device=context.device, requires_grad=backward)
+        for _ in range(4)
     )
     bounds = torch.tensor([0, *lengths]).cumsum(0)
 
@@ -44,19 +49,21 @@ def attention(context: Context, text: str, goal: float, backward: bool, **option
 
         return Contender(run, None if "dropout_p" in options else list)
 
-    def gemm() -> Contender:
-        a, b, out = (torch.randn(GEMM_SIZE, GEMM_SIZE, device=context.device) for _ in range(3))
-        return Contender(partial(torch.mm, a, b, out=out))
+    def gemm(make: Callable[[torch.Tensor], pruned.Product]) -> Contender:
+        a, b = (torch.randn(GEMM_SIZE, GEMM_SIZE) for _ in range(2))
+        return Contender(partial(make(b), a))
 
     def share_of_gemm(results: Results) -> float:
         products = (7 if backward else 2) / (2 if "is_causal" in options else 1)  # backward recomputes the scores
         ours = sum(n * n for n in lengths) * HEADS * DIM * products / results[OURS].seconds
-        return ours / (GEMM_SIZE**3 / results[GEMM].seconds)
+        return ours / (GEMM_SIZE**3 / min(filter(None, (results[name].seconds for name in pruned.DENSE))))
 
     note = f"{len(lengths)} items of up to {max(lengths):,} tokens, {sum(lengths):,} in all; {HEADS} heads of {DIM}."
     case = Case(note, {"loop": partial(contender, loop), OURS: partial(contender, ragged)}, [speedup("loop", goal)])
-    if text == "documents":
-        case.contenders[GEMM] = gemm
+    if dtype != torch.float32:
+        case.tolerance = 1e-2
+    elif text == "documents":
+        case.contenders |= {name: partial(gemm, make) for name, make in pruned.DENSE.items()}
         case.targets.append(Target("share of the GEMM rate", share_of_gemm, 0.8))
     return case
 

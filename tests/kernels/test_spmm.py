@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from benchmarks import spills
 from gapless import jit
-from gapless.jit.target import describe
 from gapless.kernels import spmm
-from gapless.kernels.spmm import Pattern, Window, operators
+from gapless.kernels.spmm import Pattern, Window, cpu, operators
 from gapless.kernels.spmm.cpu import sparse_product, sparse_sampled, walk
 from gapless.kernels.spmm.plan import plan_of
 from tests.backends import on_every_backend
@@ -84,6 +84,17 @@ def test_uneven_rows_on_any_threads_give_the_same_bits(threads, count):
     assert torch.equal(multiply(x, values, pattern), expected)
     check_product(mask, 130)
     check_product(mask.T.contiguous(), 130)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 128, 384, 5000])
+def test_64_threads_get_nearly_equal_numbers_of_tasks(monkeypatch, tokens):
+    pattern, tasks = Pattern.of(random_mask((3072, 768), 0.02)), []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(jit.Kernel, "_start", lambda _, count, *rest: tasks.append(count))
+    x, grad = torch.empty(tokens, 768), torch.empty(tokens, 3072)
+    multiply(x, torch.empty(pattern.count), pattern)
+    cpu.sampled(grad, x, pattern, None)
+    assert len(tasks) == 2 and all(count / jit.round_up(count, 64) > 0.85 for count in tasks)
 
 
 def test_rows_are_shared_out_by_their_nonzeros():
@@ -171,9 +182,22 @@ def test_token_counts_compile_a_bounded_number_of_kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name, triple", [("avx512", "x86_64-linux-gnu"), ("neon", "aarch64-linux-gnu")])
-def test_compiles_for_other_targets(name, triple):
-    common = (torch.float32, torch.uint16, (4, 1), walk.Access("windows", (3, 3)))
-    forward = sparse_product.assembly(*common, walk.Access("rows"), "gelu", target=describe(name, triple))
-    backward = sparse_sampled.assembly(*common, walk.Access("planes"), target=describe(name, triple))
-    assert all(("vfmadd" if name == "avx512" else "fmla") in code for code in (forward, backward))
+@pytest.mark.parametrize("name", spills.TARGETS)
+def test_compiles_for_every_target_with_no_spill_in_its_products(name):
+    common, machine = (torch.float32, torch.uint16, (4, 1), walk.Access("windows", (3, 3))), spills.TARGETS[name]
+    forward = sparse_product.assembly(*common, walk.Access("rows"), "gelu", target=machine)
+    backward = sparse_sampled.assembly(*common, walk.Access("planes"), target=machine)
+    loops = [loop for loop in spills.inner_loops(forward + backward) if loop.routine in ("_multiply", "_sample")]
+    assert len(loops) > 8 and not any(loop.spills for loop in loops)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+@pytest.mark.parametrize("shape", [(1, 2), (50, 129), (2500, 70)], ids=str)
+def test_a_matrix_with_its_zeros_times_many_tokens(threads, count, shape):
+    threads(count)
+    weight, bias = torch.randn(shape), torch.randn(shape[0])
+    weight[0, 0] = 0
+    for tokens in (65, 200):
+        x = torch.randn(tokens, shape[1] + 3)[:, 3:]
+        found = cpu.linear(x, weight.flatten(), bias, Pattern.of(weight), "relu")
+        assert_near(found, F.linear(x.double(), weight.double(), bias.double()).relu(), torch.float32)

@@ -9,7 +9,21 @@ import torch
 from ..devices import backend, needs_reference
 from ..operator import ListOperator, per_token_of_all, require_alike
 from . import reference
-from .plan import RECEIVER, SAMPLE, SENDER, SHARED, Block, Contraction, Factor, Operand, OutOfRange, Path, Terms, parse
+from .plan import (
+    RECEIVER,
+    SAMPLE,
+    SENDER,
+    SHARED,
+    Block,
+    Contraction,
+    Edges,
+    Factor,
+    Operand,
+    OutOfRange,
+    Path,
+    Terms,
+    parse,
+)
 
 __all__ = [
     "RECEIVER", "SAMPLE", "SENDER", "SHARED", "Block", "Contraction", "Factor", "Operand", "Path", "Terms", "contract",
@@ -24,8 +38,7 @@ def contract(text: str, operands: Sequence[torch.Tensor], senders: Ends = None, 
     if operands[0].is_meta or not needs_reference(operands[0]):
         return _operator(text, senders, receivers, list(operands))
     contraction = parse(text)
-    counts = _checked(contraction, senders, receivers, operands)
-    edges = None if senders is None or receivers is None else (senders, receivers)
+    edges, counts = _checked(contraction, senders, receivers, operands)
     if edges and (error := _range_error(*edges, counts[SENDER])):
         raise error
     return reference.contract(contraction, operands, edges, counts)
@@ -69,7 +82,7 @@ def _shape(operand: Operand, counts: dict[str, int]) -> tuple[int, ...]:
 
 def _checked(
     contraction: Contraction, senders: Ends, receivers: Ends, operands: Sequence[torch.Tensor]
-) -> dict[str, int]:
+) -> tuple[Edges | None, dict[str, int]]:
     if len(operands) != len(contraction.operands) or not operands:
         raise ValueError(f"this contraction takes {len(contraction.operands)} operands, not {len(operands)}.")
     require_alike("a tensor product", **{f"operand {n}": x for n, x in enumerate(operands)})
@@ -87,7 +100,7 @@ def _checked(
     for n, (x, operand) in enumerate(zip(operands, contraction.operands, strict=True)):
         if x.shape != _shape(operand, counts):
             raise ValueError(f"operand {n} must have shape {_shape(operand, counts)}, not {tuple(x.shape)}.")
-    return counts
+    return None if senders is None or receivers is None else (senders, receivers), counts
 
 
 def _range_error(senders: torch.Tensor, receivers: torch.Tensor, nodes: int) -> IndexError | None:
@@ -100,8 +113,7 @@ def _range_error(senders: torch.Tensor, receivers: torch.Tensor, nodes: int) -> 
 
 def _run(text: str, senders: Ends, receivers: Ends, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     contraction, dtype = parse(text), operands[0].dtype if operands else None
-    counts = _checked(contraction, senders, receivers, operands)
-    edges = None if senders is None or receivers is None else (senders, receivers)
+    edges, counts = _checked(contraction, senders, receivers, operands)
     run = backend(__name__, operands[0]).contract
     try:
         if dtype in (torch.float32, torch.float64):

@@ -13,7 +13,7 @@ from ...torch_private import is_plain_inference, is_transformed, overrides_ops
 from ..devices import backend, has_kernels, needs_reference, on_device, on_gpu, queue_of
 from ..operator import FLOATS, cast_as_autocast, per_token
 from . import operators, reference
-from .cost import FULL_TOKENS, MOST_COMPACT_DENSITY, prefers_dense
+from .cost import FULL_TOKENS, MOST_COMPACT_DENSITY, has_slow_blas, prefers_dense
 from .pattern import Pattern
 from .reference import ACTIVATIONS
 from .window import Window
@@ -79,6 +79,8 @@ def sparse_linear(
             return cpu.linear(x, values, bias, pattern, activation)
         if not _runs_dense(x, tokens, values, pattern):
             return cpu.linear(x, compact(values, pattern) if full else values, bias, pattern, activation)
+        if full and x.dtype == torch.float32 and has_slow_blas():
+            return cpu.linear(x, values, bias, pattern, activation)
         return ACTIVATIONS[activation](F.linear(x, dense(values, pattern), bias))
     if not x.is_nested and (not x.dim() or x.size(-1) != pattern.columns):
         raise ValueError(

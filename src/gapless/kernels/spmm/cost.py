@@ -3,6 +3,8 @@
 Costs are in cycles of one core, fitted on Zen 3 and Zen 4. Those of the matrix units come from the makers' peak rates.
 """
 
+import functools
+
 import torch
 
 from ...dtypes import compute_dtype
@@ -15,7 +17,7 @@ MOST_COMPACT_DENSITY = 0.35
 FULL_TOKENS = 64  # up to which a matrix with its zeros is faster in our own kernel than in BLAS
 
 _DENSE_FMA, _DENSE_BYTE = 0.7, 0.06
-_DENSE_FMA_ZEN_512 = 1.2  # MKL, which torch calls, reaches two thirds of the peak there
+_SLOW_DENSE_FMA = 1.2
 _SPARSE_FMA = {1: 1.3, 2: 1.05, 4: 0.9}  # by the height of a group
 _SPARSE_VALUE, _TRANSPOSE, _MOVE = 1.0, 4.0, 3.0
 _HALF_RATES = {  # of torch's dense product over fp32's, with the best instructions that the CPU has
@@ -25,12 +27,20 @@ _HALF_RATES = {  # of torch's dense product over fp32's, with the best instructi
 _EMULATED_RATE = 0.2
 
 
+@functools.cache
+def has_slow_blas() -> bool:
+    """MKL, which torch calls, leaves much of AVX-512's rate unused on AMD's CPUs."""
+    from ...jit.target import current_target
+
+    return current_target().name == "avx512" and current_target().tuned_for.startswith("znver")
+
+
 def prefers_dense(pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dense: bool, groups: int = 1) -> bool:
     """Counts the move between the two forms, where the values are stored in the other one."""
     from ...jit.target import current_target, host_features
 
     target = current_target()
-    dense_fma = _DENSE_FMA_ZEN_512 if target.name == "avx512" and target.tuned_for.startswith("znver") else _DENSE_FMA
+    dense_fma = _SLOW_DENSE_FMA if has_slow_blas() else _DENSE_FMA
     lanes, cells = target.vector_bytes // compute_dtype(dtype).itemsize, pattern.rows * pattern.columns
     rates = _HALF_RATES.get(dtype)
     rate = max((rates[name] for name in host_features() & set(rates)), default=_EMULATED_RATE) if rates else 1.0

@@ -27,6 +27,7 @@ from ..memory import new_result
 from .plan import Geometry
 
 _ROWS_PER_TASK = 128
+_FEWEST_WINDOWS = 48  # in a task of a convolution: with fewer, it mostly waits for the weights
 _FEW = 4  # so few channels, as in an image's colours, are copied one by one: masked stores are slow
 _SETTINGS = ("size", "stride", "padding", "dilation")
 
@@ -127,14 +128,14 @@ def window_convolve(k: Builder, dtype: torch.dtype, axes: int, few: int | None, 
     """Gathers a block of windows into L2 and multiplies it there, so the windows never reach main memory."""
     wide, (block, depth, panel) = compute_dtype(dtype), _blocks(k.target, dtype)
     source, weights, out = k.pointer("source", dtype), k.pointer("weights", wide), k.pointer("out", wide)
-    panels, parts = k.integer("panels"), k.integer("parts")
+    panels, parts, step = map(k.integer, ("panels", "parts", "step"))
     w = Walker(k, dtype, axes, few, adjoint=False)
     # The extra cache line keeps the rows that one register tile reads in different sets of L1.
     gathered, reads = new_tile(k, dtype, block, depth + 16), k.scratch(torch.int64, block * taps)
     total = w.taps * w.channels
     with k.tasks() as task:
-        first, part = task // parts * block, task % parts
-        rows = minimum(w.rows - first, block)
+        first, part = task // parts * step, task % parts
+        rows = minimum(w.rows - first, step)
         with k.loop(0, rows) as i:
             for tap, read, inside in w.each_tap(first + i):
                 reads[i * taps + tap] = where(inside, read, -1)
@@ -179,18 +180,20 @@ def convolve(values: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> 
     weights = F.pad(weight, (0, 0, 0, 0, 0, -outputs % panel)) if outputs % panel else weight
     weights = weights.unflatten(0, (-1, panel)).permute(0, 2, 3, 1).to(wide).contiguous()
     out = new_result((windows, len(weights) * panel), wide)
-    # With few windows, as deep in a network, threads also share out the outputs.
-    blocks = -(-windows // block)
-    parts = max(min(4 * torch.get_num_threads() // max(blocks, 1), len(weights) // 8), 1)
+    # With few windows, as deep in a network, threads also share out the outputs, and then take smaller blocks.
+    wanted = 4 * torch.get_num_threads()
+    parts = max(min(wanted // max(-(-windows // block), 1), len(weights) // 8), 1)
+    step = min(max(round_up(-(-windows * parts // wanted), register_tile(current_target())[0]), _FEWEST_WINDOWS), block)
     constants, arguments = Walker.arguments(geometry, range(windows), channels, adjoint=False)
     window_convolve(values.dtype, *constants, taps).launch(
-        blocks * parts,
+        -(-windows // step) * parts,
         windows * weight.numel(),
         source=values.contiguous(),
         weights=weights,
         out=out,
         panels=len(weights),
         parts=parts,
+        step=step,
         **arguments,
     )
     return out[:, :outputs].to(values.dtype).contiguous()

@@ -45,7 +45,7 @@ def linear(
 ) -> torch.Tensor:
     """`x` is `(..., columns)`. `values`, `bias` and the memory of `out` are contiguous.
 
-    For up to `cost.FULL_TOKENS` tokens, the values may include the zeros.
+    In fp32, the values may include the zeros.
     """
     shape, dtype, stride = x.shape[:-1], x.dtype, pattern.columns
     tokens, full = math.prod(shape), values.numel() > pattern.count

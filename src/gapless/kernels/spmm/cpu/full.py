@@ -1,23 +1,75 @@
-"""A matrix that is stored with its zeros, times a few tokens. BLAS would first spend longer packing the matrix."""
+"""A matrix that is stored with its zeros, times tokens. It is read where it is: BLAS would first pack it."""
+
+import math
 
 import torch
 
-from ....jit import Builder, Launch, Matrix, Value, kernel, minimum, routine
-from ....jit.tiles import new_tile
+from ....jit import (
+    CACHE_LINE,
+    Builder,
+    Launch,
+    Matrix,
+    Target,
+    Value,
+    current_target,
+    kernel,
+    minimum,
+    round_up,
+    routine,
+)
+from ....jit.tiles import multiply, new_tile, register_tile
 from ..cost import FULL_TOKENS
-from .panels import ACTIVATIONS
-from .product import bias_of
+from .panels import ACTIVATIONS, Rows, Tokens
+from .product import bias_of, start_from_bias
 
 FULL_ROWS = 48  # of a task
 _TOKENS = 4  # of a register tile
+_CHANGING = ("x", "values", "bias", "out")
 
 
 def full_launch(shape: tuple[int, int], tokens: int, stride: int, dtype: torch.dtype, activation: str | None) -> Launch:
     """It takes x, the values, the bias and the result."""
-    assert tokens <= FULL_TOKENS
-    (rows, columns), code = shape, full_product(dtype, activation)
+    (rows, columns), work = shape, shape[0] * shape[1] * tokens
     sizes = {"rows": rows, "columns": columns, "tokens": tokens, "x_stride": stride}
-    return Launch(code, -(-rows // FULL_ROWS), rows * columns * tokens, ("x", "values", "bias", "out"), **sizes)
+    if tokens <= FULL_TOKENS:
+        return Launch(full_product(dtype, activation), -(-rows // FULL_ROWS), work, _CHANGING, **sizes)
+    (width, _, most_rows), threads = _sizes(current_target(), dtype), torch.get_num_threads()
+    panels = -(-tokens // width)
+    parts = round_up(-(-rows // most_rows), threads // math.gcd(threads, panels) if panels < 4 * threads else 1)
+    share = round_up(-(-rows // parts), FULL_ROWS)
+    code = full_product_of_many(dtype, activation)
+    return Launch(code, panels * -(-rows // share), work, _CHANGING, **sizes, out_stride=rows, share=share)
+
+
+def _sizes(target: Target, dtype: torch.dtype) -> tuple[int, int, int]:
+    """The tokens and the columns of a panel, which fills two thirds of L1, and the rows of a task."""
+    row_bytes = register_tile(target)[1] * target.vector_bytes
+    depth, rows = round_up(2 * target.l1_bytes // (3 * row_bytes), 32), target.l2_bytes // (2 * row_bytes)
+    return row_bytes // dtype.itemsize, depth, round_up(rows, FULL_ROWS)
+
+
+@kernel
+def full_product_of_many(k: Builder, dtype: torch.dtype, activation: str | None) -> None:
+    """Tokens lie along the lanes, as in the sparse product. A task is a panel of them and `share` rows."""
+    rows, columns, count, share = map(k.integer, ("rows", "columns", "tokens", "share"))
+    x, out = Rows(k, "x", dtype, count), Rows(k, "out", dtype, count)
+    weights, bias = Matrix(k.pointer("values", dtype), columns), k.pointer("bias", dtype)
+    (width, depth, most_rows), height = _sizes(k.target, dtype), register_tile(k.target)[0]
+    panel, sums = new_tile(k, dtype, depth, width), new_tile(k, dtype, most_rows, width)
+    with k.tasks() as task:
+        panels = (count + width - 1) // width
+        token, first = task % panels * width, task // panels * share
+        tokens, held = Tokens(0, token, minimum(count - token, width)), minimum(rows - first, share)
+        start_from_bias(k, sums, bias, first, held)
+        with k.blocks(0, columns, depth) as (column, span):
+            x.load(panel, tokens, column, span)
+            with k.blocks(0, held, height) as (row, size):
+                part = weights.at(first + row, column)
+                with k.loop(0, span, CACHE_LINE // dtype.itemsize) as at:
+                    for r in range(height):
+                        part.at(2 * height + r).data.prefetch(at, level=2)
+                multiply(k, sums.at(row), part, panel, size, span, tokens.size, True)
+        out.store(sums, tokens, first, held, activation)
 
 
 @kernel

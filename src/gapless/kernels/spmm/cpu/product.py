@@ -38,7 +38,7 @@ def sparse_product(
         part, tokens = task % walk.part_count, walk.panel(task // walk.part_count)
         first, rows = walk.rows(part)
         used = (tokens.size + k.lanes(dtype) - 1) // k.lanes(dtype)
-        _start_from_bias(k, sums, bias, first, rows)
+        start_from_bias(k, sums, bias, first, rows)
         x.prepare(tokens)
         for column, size in walk.slabs(part):
             x.load(panel, tokens, column, size)
@@ -49,7 +49,7 @@ def sparse_product(
         out.store(sums, tokens, first, rows, activation)
 
 
-def _start_from_bias(k: Builder, sums: Matrix, bias: Pointer, first: Value, rows: Value) -> None:
+def start_from_bias(k: Builder, sums: Matrix, bias: Pointer, first: Value, rows: Value) -> None:
     assert isinstance(sums.row, int)
     with k.loop(0, rows) as row:
         start = k.vector(bias_of(k, bias, first + row), bias.dtype)
@@ -70,7 +70,7 @@ def _multiply(k: Builder, sums: Matrix, run: Run, values: Pointer, panel: Matrix
 
     Where one segment has too few sums to keep the FMA units busy, two go side by side.
     """
-    lanes, most = k.lanes(values.dtype), (k.target.registers - 1) // (run.height + (run.height > 1))
+    lanes, most = k.lanes(values.dtype), (k.target.registers - 2) // (run.height + (run.height > 1))
     passes, busy = -(-vectors // most), 2 * SUMS if values.dtype == PAIR else SUMS  # a pair's product takes longer
     for segments in run.each(k, values, sums, vectors * lanes, 1 + (run.height * vectors < busy)):
         for n in range(passes):

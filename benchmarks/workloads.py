@@ -1,0 +1,152 @@
+"""A typical call of each CPU kernel, with the FLOPs that it needs and the bytes that it must move. None needs data."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+import gapless as gl
+from gapless import equivariant as eq
+from gapless.kernels import dropout, matmul, segment, window
+from gapless.kernels.attention import attention
+from gapless.kernels.spmm import Pattern, operators
+
+from . import products, pruned, roofline
+
+
+class Workload(NamedTuple):
+    run: Callable[[], Any]
+    flops: float
+    moved: float
+
+
+def _lengths(count: int, mean: int) -> torch.Tensor:
+    """Skewed, as those of real text are."""
+    return torch.empty(count).log_normal_(-0.18, 0.6).mul(mean).long() + 1
+
+
+def _offsets(lengths: torch.Tensor) -> torch.Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def _backward(forward: Callable[[], torch.Tensor], leaves: list[torch.Tensor]) -> Callable[[], Any]:
+    for leaf in leaves:
+        leaf.requires_grad_()
+    out = forward()
+    return partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True)
+
+
+def attend(count: int, mean: int, backward: bool, dtype: torch.dtype = torch.float32) -> Workload:
+    lengths = _lengths(count, mean)
+    inputs, offsets = [torch.randn(int(lengths.sum()), 8, 64).to(dtype) for _ in range(3)], _offsets(lengths)
+    run, product = partial(attention, *inputs, offsets, offsets), 2 * 8 * 64 * int(lengths @ lengths)
+    if backward:
+        return Workload(_backward(run, inputs), 5 * product, 8 * inputs[0].nbytes)
+    return Workload(run, 2 * product, 4 * inputs[0].nbytes)
+
+
+def _mask(shape: tuple[int, int], block: tuple[int, int]) -> torch.Tensor:
+    blocks = torch.rand(shape[0] // block[0], shape[1] // block[1]) < 0.1
+    return blocks.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+
+
+def sparse(
+    tokens: int, block: tuple[int, int] = (1, 1), layers: int = 1, dtype: torch.dtype = torch.float32
+) -> Workload:
+    masks = [_mask((3072, 768), block) for _ in range(layers)]
+    linears = [gl.sparse.SparseLinear.from_dense(pruned.linear_of((m * torch.randn(m.shape)).to(dtype))) for m in masks]
+    x, count = torch.randn(tokens, 768).to(dtype), sum(int(mask.sum()) for mask in masks)
+    moved = count * (dtype.itemsize + 2) + 5 * layers * x.nbytes
+    return Workload(lambda: [linear(x) for linear in linears], 2 * count * tokens, moved)
+
+
+def sampled(tokens: int) -> Workload:
+    pattern, grad, x = Pattern.of(_mask((3072, 768), (1, 1))), torch.randn(tokens, 3072), torch.randn(tokens, 768)
+    run = partial(operators.sampled, grad, x, pattern.code, [], pattern.count)
+    return Workload(run, 2 * pattern.count * tokens, grad.nbytes + x.nbytes + 6 * pattern.count)
+
+
+def sparse_convolution() -> Workload:
+    layer, x = (
+        gl.sparse.prune(torch.nn.Sequential(torch.nn.Conv2d(128, 128, 3, padding=1)), 0.9),
+        torch.randn(8, 128, 28, 28),
+    )
+    return Workload(torch.no_grad()(partial(layer, x)), 2 * 0.1 * 9 * 128 * x.numel(), 2 * x.nbytes)
+
+
+def segments(op: Callable[..., torch.Tensor], passes: int) -> Workload:
+    offsets = _offsets(_lengths(256, 200))
+    x = torch.randn(int(offsets[-1]), 512)
+    return Workload(partial(op, x, offsets), x.numel(), passes * x.nbytes)
+
+
+def scores() -> Workload:
+    lengths = _lengths(32, 200)
+    offsets, pairs, x = _offsets(lengths), int(lengths @ lengths), torch.randn(int(lengths.sum()), 8, 64)
+    run = partial(matmul.matmul, x, x, offsets, None, offsets, False, False, pairs)
+    return Workload(run, 2 * 8 * 64 * pairs, 2 * x.nbytes + 32 * pairs)
+
+
+def windows(step: str) -> Workload:
+    sizes = torch.randint(16, 64, (16, 2))
+    cells = int(sizes.prod(1).sum())
+    geometry, x = window.Geometry(sizes, sizes, [3, 3], [1, 1], [1, 1], [1, 1], cells, cells), torch.randn(cells, 128)
+    if step == "convolve":
+        weight = torch.randn(1, 128, 9, 128)
+        return Workload(partial(window.convolve, x, weight, geometry), 2 * cells * weight.numel(), 2 * x.nbytes)
+    run = partial(window.fold, window.unfold(x, geometry)) if step == "fold" else partial(window.unfold, x)
+    return Workload(partial(run, geometry), 0, 10 * x.nbytes)
+
+
+def product(kind: str, backward: bool = False) -> Workload:
+    """128 channels up to degree 2 with the harmonics up to 3, as in large potentials; fully connected, 16 channels."""
+    if kind == "connected":
+        tp = eq.FullyConnectedTensorProduct(*["16x0e + 16x1o + 16x2e"] * 3, internal_weights=False, shared_weights=True)
+    else:
+        options = {"shared_weights": False, "internal_weights": False}
+        tp = eq.ChannelwiseTensorProduct("128x0e + 128x1o + 128x2e", *["0e + 1o + 2e + 3o"] * 2, **options)
+    count, nodes = 10_000, 250 if kind == "convolution" else None
+    inputs = products.operands(tp, count, nodes)
+    run = partial(products.in_gapless(tp, nodes and torch.randint(nodes, (2, count))), *inputs)
+    forward, both = (roofline.work(tp, count, order, nodes) for order in (0, 1))
+    return (
+        Workload(_backward(run, inputs), both[0] - forward[0], both[1] - forward[1])
+        if backward
+        else Workload(run, *forward)
+    )
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "attention, sentences": partial(attend, 256, 20, False),
+    "attention, sentences, backward": partial(attend, 256, 20, True),
+    "attention, documents": partial(attend, 4, 1500, False),
+    "attention, documents, backward": partial(attend, 4, 1500, True),
+    "segment sum": partial(segments, partial(segment.reduce, how="sum"), 1),
+    "segment softmax": partial(segments, segment.softmax, 2),
+    "segment cumsum": partial(segments, segment.cumsum, 2),
+    "dropout": partial(segments, lambda x, _: dropout.dropout(x, 0.1), 2),
+    "ragged matmul": scores,
+    **{f"window {step}": partial(windows, step) for step in ("convolve", "unfold", "fold")},
+    "sparse, 1 token": partial(sparse, 1, layers=36),
+    "sparse, 16 tokens": partial(sparse, 16, layers=36),
+    "sparse, 384 tokens": partial(sparse, 384),
+    "sparse, 384 tokens, 4x1 blocks": partial(sparse, 384, (4, 1)),
+    "sparse, 384 tokens, 32x32 blocks": partial(sparse, 384, (32, 32)),
+    "sparse weights' gradient": partial(sampled, 384),
+    "sparse convolution": sparse_convolution,
+    **{
+        f"{name}{', backward' * backward}": partial(product, kind, backward)
+        for name, kind in (
+            ("channel-wise product", ""),
+            ("fused convolution", "convolution"),
+            ("fully connected product", "connected"),
+        )
+        for backward in (False, True)
+    },
+}
+IN_BF16: dict[str, Callable[[], Workload]] = {
+    name: partial(WORKLOADS[name], dtype=torch.bfloat16)
+    for name in WORKLOADS
+    if "documents" in name or "blocks" in name
+}
