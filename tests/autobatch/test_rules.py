@@ -81,7 +81,10 @@ OTHERS = {
     "promotion": lambda x: (x.float() * x.sum(), x.float() > x[0, 0], labels(x) * 2.5, x.half() * len(x)),
     "broadcast of a length": lambda x: x[: 1 + len(x) % 2] + x[:2],
     "einsum broadcasts a length": lambda x: torch.einsum("ld,ld->d", x[: 1 + len(x) % 2], W[:2]),
-    "view under no_grad": lambda x: torch.no_grad()(x.__getitem__)(0) * 2,
+    "view under no_grad": lambda x: torch.no_grad()(x.__getitem__)(0).mul(2).t().mul_(3),
+    "shape lent to a view": lambda x: ((y := x[:1] * 2).sum(0).expand_as(y), y.squeeze_()),
+    "views of two operands": lambda x: torch.meshgrid(x.sum(0), x.sum(1), indexing="ij"),
+    "a gradient changed in place": lambda x: torch.autograd.grad((x.sin() * W[0]).sum(), W)[0].detach_(),
     "scalars": lambda x: (
         x.sum().softmax(0),
         x.sum().sum(),

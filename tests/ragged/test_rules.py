@@ -260,7 +260,7 @@ def test_items_can_be_picked_reordered_and_joined(x):
         "x.sum(0)", "x.softmax(0)", "x.cumsum(0)", "x.argmax()", "x.roll(1)", "x.unbind(1)", "x.numpy()",
         "x.view(2, -1, 6)", "x.view(4, 3, 6)", "F.layer_norm(x.transpose(0, 2), (3,))", "x[..., 0].T @ x[..., 0]",
         "x + x.transpose(0, 1)", "x.kthvalue(1, 0)", "torch.zeros(3, 4, 6).add_(x)", "x.cummax(0)",
-        "torch.tensordot(x, x, 3)", "F.softmax(x)",
+        "torch.tensordot(x, x, 3)", "F.softmax(x)", "(x @ x.mT).reshape(12, 4)",
     ],
 )  # fmt: skip
 def test_ops_that_would_mix_items_raise_and_name_the_way_out(x, source):
@@ -298,6 +298,7 @@ def test_a_dense_operand_must_cover_the_longest_item(x):
     with pytest.raises(ValueError, match="item 2 has length 4, but the other operand has only 3"):
         x + TABLE[:3]
     torch.testing.assert_close((x + TABLE).values(), (x + TABLE[:4]).values())
+    torch.testing.assert_close(x[:, :1].mT @ TABLE, x[:, :1].mT @ TABLE[:1])
     with pytest.raises(ValueError, match="from_packed"):
         x + x.values()
 

@@ -1,5 +1,6 @@
 """Calls that can't wait: they need a value, or write to memory. They run in an order that keeps their meaning."""
 
+import functools
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ class Eager:
             targets = None  # it changes no values
         elif op in _BACKWARDS:
             kwargs = self._before_backward(op, args, kwargs)
+            op = _own_gradients if op is torch.autograd.grad else op
         elif op in _WATCHES and lazies and any(member._is_used for member in family(lazies[0])):
             raise RuntimeError(f"inside gapless.map, call {name_of(op)} on a tensor before anything uses it.")
         if lazies:
@@ -135,6 +137,14 @@ class Eager:
             )
         self.crew.is_serial |= op is not torch.autograd.grad
         return kwargs | {"retain_graph": True}
+
+
+@functools.wraps(torch.autograd.grad)
+def _own_gradients(*args: Any, **kwargs: Any) -> tuple[torch.Tensor | None, ...]:
+    """Copies, since a batch's gradients may be views that can't be changed in place."""
+    grads = torch.autograd.grad(*args, **kwargs)
+    with torch.enable_grad():
+        return tuple(None if grad is None else grad.clone() for grad in grads)
 
 
 def _peek(lazy: Lazy) -> torch.Tensor:

@@ -147,17 +147,20 @@ def make_real(lazy: Lazy) -> None:
             else:
                 batch, row = located(member._value)
                 real = batch.row(row) if meta.requires_grad else batch.row(row).detach()
+                if meta.requires_grad and not real.requires_grad:  # made from a view that was taken under no_grad
+                    real = real.detach().requires_grad_()
                 if meta.blank.is_contiguous() or 0 in meta.stride:
                     real = real.clone(memory_format=torch.contiguous_format)
                 else:
                     real = real.new_empty_strided(meta.shape, meta.stride).copy_(real)
-                if meta.requires_grad and not real.requires_grad:  # made from a view that was taken under no_grad
-                    real.requires_grad_()
             become(member, real)
 
 
 def _own_view(origin: Origin) -> torch.Tensor:
-    """Any other operand only lends its shape or dtype."""
-    operands = [x._meta.blank if type(x) is Lazy else x for x in origin.operands]
+    """Any other operand only lends the shape or dtype that it had then."""
+    operands = [
+        x if x is origin.parent else torch.empty((), dtype=meta.dtype, device=meta.device).expand(meta.shape)
+        for x, meta in zip(origin.operands, origin.call.inputs, strict=True)
+    ]
     found = origin.call(operands)[origin.number]
     return found.view_as(found) if found is origin.parent else found

@@ -64,7 +64,7 @@ def _ragged_product(op: Op, a: torch.Tensor, b: torch.Tensor) -> Any:
     if inner_a is not None and inner_b is not None:
         require_same_lengths("multiply", inner_a, inner_b)
     depth = inner_b if inner_a is None else inner_a
-    if a.size(-1) != b.size(-2) and (depth is None or min(a.size(-1), b.size(-2)) == 1):
+    if a.size(-1) != b.size(-2) and (depth is None or (a.size(-1) if inner_a is None else b.size(-2)) == 1):
         raise ValueError(f"cannot multiply matrices of shapes {tuple(a.shape)} and {tuple(b.shape)}.")
     (left, flip_a), (right, flip_b) = (
         _operand(a, rows, depth, batch, heads),

@@ -144,7 +144,7 @@ def _regrouping_batch(x: RaggedTensor, sizes: list[int]) -> torch.Tensor | None:
     if count > batch and count % batch == 0:
         heads = count // batch
         inner = _resolve(shape_of(x)[1:], [heads, *(_every(size, count, heads) for size in sizes[1:])], batch)
-        if inner is None or all(isinstance(size, int) for size in inner):
+        if inner is None or not isinstance(inner[0], int) or all(isinstance(size, int) for size in inner):
             return None
         split = make_ragged(_reshape_items(x, inner), [1])
         layout, dims = split._form
