@@ -1,7 +1,7 @@
 """Random tensor products against e3nn. Each compiles kernels of its own, and runs on several inputs.
 
-About one seed in a hundred, such as 42 and 70, misses fp32's tolerance in a second gradient by up to a third. That is
-the rounding of long sums, mostly where 100 edges meet at one node; fp64 has no such miss.
+About one seed in two hundred, such as 42 and 311, misses fp32's tolerance in a second gradient whose terms cancel.
+e3nn's own fp32 result is then about as far from the fp64 one as ours is.
 """
 
 import random

@@ -155,3 +155,14 @@ def test_the_operator_refuses_a_description_that_leaves_its_operands():
             contract(wrong, inputs)
     with pytest.raises(ValueError, match="operand 1 must have shape"):
         torch.ops.gapless.contract(text, None, None, [inputs[0], inputs[1][:1], inputs[2]])
+
+
+@pytest.mark.parametrize("layout", ["mul_ir", "ir_mul"])
+def test_a_node_with_very_many_edges_keeps_its_digits(layout):
+    paths, edges = [(0, 0, 0, "uvu", False)], 10_001
+    tp = eq.TensorProduct("16x1o", "32x0e", "16x1o + 3x0e", paths, layout=layout)
+    x, y, ends = torch.rand(3, 48), torch.full((edges, 32), 0.1), torch.ones(edges, dtype=torch.int64)
+    ends[0] = 2
+    one = tp(x, y[:3]).double()
+    expected = torch.stack([0 * one[0], (edges - 1) * one[1], one[2]]).float()
+    torch.testing.assert_close(eq.Convolution(tp)(x, y, None, ends, ends), expected, rtol=1e-5, atol=0)

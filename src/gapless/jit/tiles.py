@@ -106,8 +106,10 @@ def multiply(
         _multiply_matrices(k, c, a, b, tall, deep, columns, add)
         with k.when(deep < depth):
             _multiply_vectors(k, c, a.at(0, deep), b.at(deep), tall, depth - deep, columns, True)
-        c, a, rows, add = c.at(tall), a.at(tall), rows - tall, add + tall if isinstance(add, Pointer) else add
-    _multiply_vectors(k, c, a, b, rows, depth, columns, add)
+        scales = add + tall if isinstance(add, Pointer) else add
+        _multiply_vectors(k, c.at(tall), a.at(tall), b, rows - tall, depth, columns, scales)
+    else:
+        _multiply_vectors(k, c, a, b, rows, depth, columns, add)
 
 
 @routine

@@ -91,7 +91,8 @@ class Attention:
         self.is_paired = variant.dtype == torch.bfloat16 and k.target.multiplies_pairs
         self.factors = PairedFactors(k, self.tiling.queries) if self.is_paired else Factors(k, self.dtype)
         # The scale goes into the queries as they are loaded, or else into what is made from them.
-        self.early_scale, self.late_scale = (None, self.scale) if self.is_paired else (self.scale, None)
+        self.early_scale = None if self.is_paired else self.scale
+        self.late_scale = self.scale if self.is_paired else None
         self.scores = new_tile(k, self.dtype, self.tiling.keys, self.tiling.queries)
         self._table, self._stats, self._total = (
             k.pointer("table", torch.int64),

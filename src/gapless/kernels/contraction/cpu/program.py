@@ -5,15 +5,28 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import CACHE_LINE, Builder, Index, Matrix, Pointer, Value, Variable, described_kernel, minimum, round_up
+from ....jit import (
+    CACHE_LINE,
+    Builder,
+    Index,
+    Matrix,
+    Pointer,
+    Value,
+    Variable,
+    described_kernel,
+    maximum,
+    minimum,
+    round_up,
+)
 from ..plan import RECEIVER, SAMPLE, SENDER, SHARED
 from .immediates import Use, with_immediates
 from .mixing import Batch, Mixer
 from .schedule import Place, Schedule, Step, inner_terms
-from .staging import clear, copy_in, copy_out
+from .staging import carry, clear, copy_in, copy_out
 from .table import Table, with_table
 
 _MOST_PREFETCHED = 8192  # bytes: a longer block is a stream of its own
+_RUN = 127  # edges times repeats, about, that are summed in the working precision
 
 
 class _Sample(NamedTuple):
@@ -34,9 +47,7 @@ def contraction(k: Builder, schedule: Schedule, dtype: torch.dtype) -> None:
         for _ in program.holding(SHARED, 0):
             if held and starts:
                 with k.loop(bounds[task], bounds[task + 1]) as node:
-                    for _ in program.holding(held, node):
-                        with k.blocks(starts[node], starts[node + 1], batch) as (first, count):
-                            program.run(first, count)
+                    program.sum_edges(held, node, starts[node], starts[node + 1])
             else:
                 with k.blocks(bounds[task], bounds[task + 1], batch) as (first, count):
                     program.run(first, count)
@@ -72,6 +83,21 @@ class _Program:
         yield
         for place in places:
             self._close(place, sample)
+
+    def sum_edges(self, kind: str, node: Value, start: Value, stop: Value) -> None:
+        """A node with many edges is summed in runs, whose totals are added in fp64: rounding then grows slowly."""
+        k, batch, description = self._k, self._schedule.settings.batch, self._schedule.contraction
+        run = round_up(_RUN // max((path.repeats for path in description.paths), default=1) + 1, batch)
+        results = zip(description.results, self._results, strict=True)
+        rows = [(matrix.at(node).data, size) for (rows, size), (matrix, _) in results if rows == kind]
+        totals = [k.scratch(torch.float64, round_up(size, self._lanes)) for _, size in rows]
+        with k.loop(start, maximum(stop, start + 1), run) as at:
+            for _ in self.holding(kind, node):
+                with k.blocks(at, minimum(at + run, stop), batch) as (first, count):
+                    self.run(first, count)
+            with k.when(stop - start > run):
+                for (row, size), total in zip(rows, totals, strict=True):
+                    carry(k, row, total, k.value(size, torch.int64), at > start, at + run >= stop)
 
     def run(self, first: Value, count: Value) -> None:
         brief = [place for place in self._schedule.places if self._schedule.is_brief(place)]

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ....jit import Builder, Index, Pointer, Value, round_up, routine
+import torch
+
+from ....jit import Builder, Index, Pointer, Value, round_up, routine, where
 from ....jit.tiles import transpose
 
 
@@ -39,6 +41,17 @@ def strips(k: Builder, size: int, lanes: int) -> Iterator[tuple[Index, int | Non
 def clear(k: Builder, data: Pointer, repeats: int, repeat: int, dim: int, component: int, width: int) -> None:
     with k.loop(0, repeats) as r, k.loop(0, dim) as c, k.loop(0, width, k.lanes(data.dtype), unroll=4) as at:
         data.store(r * repeat + c * component + at, k.vector(0, data.dtype))
+
+
+@routine
+def carry(k: Builder, row: Pointer, total: Pointer, size: Value, has_begun: Value, is_last: Value) -> None:
+    """Adds a row to its fp64 total. The last time, the row becomes the total."""
+    lanes = k.lanes(row.dtype)
+    with k.blocks(0, size, lanes) as (at, count):
+        found = row.load(at, count).to(torch.float64) + where(has_begun, total.load(at, lanes=lanes), 0)
+        total.store(at, found)
+        with k.when(is_last):
+            row.store(at, found.to(row.dtype), count)
 
 
 @routine

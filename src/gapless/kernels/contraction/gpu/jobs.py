@@ -5,6 +5,7 @@ copy of the result, and the copies are summed afterwards.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -163,9 +164,7 @@ class Plan:
                 (end for them, end in taken if them.start < own.stop and own.start < them.stop), default=0
             )
             taken.append((own, job.copies[view] + job.width_of(view)))
-            written += (
-                span * job.width_of(view) * (span == view.sizes[0] * view.sizes[1] * view.sizes[2] * view.sizes[3])
-            )
+            written += span * job.width_of(view) * (span == math.prod(view.sizes))
         self.copies[result] = max((end for _, end in taken), default=1)
         self.covered[result] = written == self.copies[result] * self.contraction.results[result].size
 
