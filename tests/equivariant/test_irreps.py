@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gapless.equivariant import FullTensorProduct, Irrep, Irreps, clebsch_gordan
+from gapless.equivariant import FullTensorProduct, FullyConnectedTensorProduct, Irrep, Irreps, clebsch_gordan
 from tests.products import HAS_OLD_SIGNS, o3
 
 
@@ -49,6 +49,11 @@ def test_absurd_irreps_parse_but_make_no_product(text, message):
     assert Irreps(text) == o3.Irreps(text)
     with pytest.raises(ValueError, match=f"irreps_in2: .*{message}"):
         FullTensorProduct("0e", text)
+
+
+def test_a_product_with_more_weights_than_a_kernel_can_address_is_refused():
+    with pytest.raises(ValueError, match="8,000,000,000 weights"):
+        FullyConnectedTensorProduct("2000x0e", "2000x0e", "2000x0e", shared_weights=False)
 
 
 @pytest.mark.parametrize("l1", [0, 1, 2, 3, 5, 8, 11])

@@ -51,6 +51,8 @@ class TensorProduct(nn.Module):
         irreps = tuple(named(irreps_in1=irreps_in1, irreps_in2=irreps_in2, irreps_out=irreps_out))
         choices = normalization or irrep_normalization or "component", path_normalization or "element"
         found = paths.normalised(irreps, paths.checked(irreps, instructions), (in1_var, in2_var, out_var), *choices)
+        if (count := sum(path.weight_count for path in found)) >= 2**31:
+            raise ValueError(f"instructions need {count:,} weights, and the limit is 2^31. Use smaller multiplicities.")
         shared = are_shared(shared_weights, internal_weights)
         internal = shared and any(path.has_weight for path in found) if internal_weights is None else internal_weights
         self._adopt(Runner(Description(irreps, tuple(found), shared, layout), {}), internal)
