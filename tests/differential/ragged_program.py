@@ -97,7 +97,10 @@ class Program:
         return self.leaves[-1]
 
     def dense(self, sizes, kind=float):
-        """An operand that is as long as the longest item, or longer. An item alone gets its own part of it."""
+        """An operand that is as long as the longest item, or longer. An item alone gets its own part of it.
+
+        It is never longer where that length is 1, which could as well mean a broadcast.
+        """
         return self._input("d", self._make_dense, sizes, kind)
 
     def packed(self, sizes, kind=float):
@@ -120,7 +123,7 @@ class Program:
 
     def _make_dense(self, sizes, kind):
         spare = self.random.choice([0, 0, 0, 2])
-        shape = [self.count if n == B else max(n) + spare if isinstance(n, tuple) else n for n in sizes]
+        shape = [self.count if n == B else max(n) + spare * (max(n) != 1) if isinstance(n, tuple) else n for n in sizes]
         whole = self._draw(shape, kind)
         parts = [
             whole[tuple(slice(i, i + 1) if n == B else slice(n[i] if isinstance(n, tuple) else n) for n in sizes)]

@@ -187,6 +187,11 @@ def test_a_ragged_size_is_never_taken_for_the_longest_in_a_ragged_op(x, source):
         eval(source, {"x": x, "T": x.size(1)})
 
 
+def test_a_product_reads_a_long_dense_operand_by_position_when_lengths_are_equal():
+    x, table = gl.pack(randn([(3, 2, 4), (3, 2, 1)])), torch.randn(5, 4, 2, dtype=torch.float64)
+    torch.testing.assert_close((x @ table).unbind(), tuple(item @ table[:3, : item.size(2)] for item in x))
+
+
 def test_unflatten_infers_a_size_for_an_empty_item():
     assert_matches_items(lambda x: x.unflatten(2, (2, -1)), randn([(3, 4), (0, 4), (1, 2)]))
 

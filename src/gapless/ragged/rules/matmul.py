@@ -46,6 +46,7 @@ def matmul(op: Op, a: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 def _ragged_product(op: Op, a: torch.Tensor, b: torch.Tensor) -> Any:
     rank = max(a.dim(), b.dim())
     a, b = (x[(None,) * (rank - x.dim())] for x in (a, b))
+    a, b = _leading_part(a, b), _leading_part(b, a)
     a, b = (with_static(x, range(rank - 2), rank - 2) if isinstance(x, RaggedTensor) else x for x in (a, b))
     forms = [x._form for x in (a, b) if isinstance(x, RaggedTensor)]
     batch, at = forms[0].layout.batch, forms[0].batch_dim
@@ -75,6 +76,16 @@ def _ragged_product(op: Op, a: torch.Tensor, b: torch.Tensor) -> Any:
     product = ragged_matmul(left, right, m, k, n, flip_a, flip_b, form.layout.total if form else batch)
     product = product.view(len(product), *heads, *product.shape[2:])
     return (mark(product, form) if form else product).movedim(0, at)
+
+
+def _leading_part(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`x` cut to the longest item wherever `other` is ragged before its matrices. A length of 1 still broadcasts."""
+    if isinstance(other, RaggedTensor):
+        for dim, kind in enumerate(other._form.dims[:-2]):
+            if kind >= 0 and not isinstance(size := x.size(dim), Length):
+                longest = other._form.layout.longest[kind]
+                x = x.narrow(dim, 0, longest) if 1 != longest < size else x
+    return x
 
 
 def _form(rows: Integers | None, columns: Integers | None, heads: int) -> Form | None:
