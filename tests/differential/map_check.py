@@ -106,6 +106,15 @@ def is_tracked(x):
     return isinstance(x, torch.Tensor) and x.requires_grad
 
 
+def has_nan(x):
+    return isinstance(x, torch.Tensor) and bool(x.isnan().any())
+
+
+def hides_from_autograd(source):
+    """Whether it may change values or strides unseen. torch's gradients then depend on which tensors are views."""
+    return ".data" in source or (".t_()" in source and "with torch." in source)
+
+
 def compare(case, seed):
     try:
         expected, structure = case.run(lambda fn, *iterables: list(map(fn, *iterables)))
@@ -125,6 +134,11 @@ def compare(case, seed):
             return Counter(["functions", "functions refused"])
         raise
     assert found_structure == structure
+    if "autograd.grad" in case.source and any(
+        has_nan(x) and not has_nan(y) for x, y in zip(found, values, strict=True)
+    ):
+        assert any(not len(item[1]) for item in case.items), "a gradient has a NaN, and no empty item to explain it"
+        return Counter(["functions", "NaNs from another item"])  # a limit that docs/autobatch.md states
     for number, (ours, theirs) in enumerate(zip(found, values, strict=True)):
         if isinstance(theirs, torch.Tensor):
             assert type(ours) in (torch.Tensor, nn.Parameter), f"output {number} is a {type(ours)}"
@@ -133,7 +147,7 @@ def compare(case, seed):
         else:
             assert ours == theirs, f"output {number} is {ours}, but {theirs} alone"
     tally = Counter({"functions": 1, "calls": report.calls, "groups": report.groups})
-    if expected_grads is None or ".data" in case.source:  # a write through it changes what backward saved, unseen
+    if expected_grads is None or hides_from_autograd(case.source):
         return tally
     try:
         grads = case.gradients(found, seed)
