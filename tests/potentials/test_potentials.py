@@ -12,13 +12,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gapless as gl
-from tests.products import assert_near, default_dtype, o3, quick_e3nn
+from tests.products import HAS_OLD_SIGNS, assert_near, default_dtype, o3, quick_e3nn
 
 pytestmark = pytest.mark.slow
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 
 
 def needs(package):
+    if package == "sevenn" and HAS_OLD_SIGNS:  # the other packages' environments see the one that `make bench` installs
+        pytest.skip("sevenn needs e3nn 0.5 or later")
     return pytest.importorskip(package, reason=f"{package} is not installed; see `make test-potentials`")
 
 
