@@ -273,14 +273,30 @@ def _restore(
     version: int, values: torch.Tensor, lengths: list[list[int]], dims: tuple[int, ...], requires_grad: bool
 ) -> RaggedTensor:
     """Saved files name this function, so it must stay importable from here and read every version."""
-    if version != _FORMAT:
+    if type(version) is int and version > _FORMAT:
         raise ValueError(f"this RaggedTensor was saved in format {version}, newer than {_FORMAT}. Upgrade gapless.")
+    if not (
+        _are_integers([version], _FORMAT)
+        and isinstance(values, torch.Tensor)
+        and not isinstance(values, RaggedTensor)
+        and values.layout == torch.strided
+        and isinstance(lengths, list | tuple)
+        and all(_are_integers(axis, 0) for axis in lengths)
+        and len(set(map(len, lengths))) == 1
+        and _are_integers(dims, STATIC)
+        and type(requires_grad) is bool
+    ):
+        raise ValueError("a saved RaggedTensor is damaged: its values, lengths or dims are not of the right kind.")
     layout = Layout.of(*lengths)
     expected = sorted(Form.standard(layout, values.dim() - 1).dims)
     exact_total = sum(map(math.prod, layout.sizes.tolist()))
-    if (layout.sizes < 0).any() or values.shape[:1] != (exact_total,) or sorted(dims) != expected:
+    if values.shape[:1] != (exact_total,) or sorted(dims) != expected:
         raise ValueError(f"a saved RaggedTensor is damaged: its sizes don't fit values of shape {tuple(values.shape)}.")
     return mark(values.detach().requires_grad_(requires_grad), Form(layout, tuple(dims)))
+
+
+def _are_integers(found: Any, least: int) -> bool:
+    return isinstance(found, list | tuple) and all(type(n) is int and least <= n < 2**63 for n in found)
 
 
 torch.serialization.add_safe_globals([_restore])
