@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,6 +41,7 @@ def call_from_eight_threads(build, count):
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(steps, range(8)))
     assert process_state() == before
+    assert not [found for found in warnings.filters if found[2] is Warning and not getattr(found[1], "pattern", "")]
     for seed, step in itertools.chain(*found):
         work.assert_right(seed, step)
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..kernels.devices import SlowPathWarning
+from ..quiet import no_warnings
 from .compare import difference, evaluating, tolerance
 from .padded_call import MASKS, Arguments, Route, call_packed, replace_tensors
 
@@ -73,6 +74,6 @@ def _tensors(output: Any) -> list[torch.Tensor]:
 @contextmanager
 def quietly(model: nn.Module) -> Iterator[None]:
     """Evaluation mode with no gradients and no warnings. A slow path raises."""
-    with evaluating(model), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with evaluating(model), torch.no_grad(), no_warnings():
         warnings.simplefilter("error", SlowPathWarning)
         yield

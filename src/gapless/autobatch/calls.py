@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from ..quiet import no_warnings
 from ..ragged.dispatch import Op, name_of, named, writes_first_operand
 from ..ragged.trees import leaves, mapped
 from ..torch_private import storage_id, version_of
@@ -87,7 +87,7 @@ class Call:
         if _is_declared_writing(self):
             self.kind = Kind.WRITES
         elif op not in _NEVER_DEFERRED and not _moves(self):
-            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            with contextlib.suppress(Exception), no_warnings():
                 self._infer()  # what fails here runs at once, and so raises its own error at the user's line
         self.metas = tuple(output.meta for output in self.outputs)
         self.shapes = tuple(meta.shape for meta in self.inputs + self.metas)

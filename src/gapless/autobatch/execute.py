@@ -1,7 +1,6 @@
 """Runs a group: each step as one batched call where a rule allows, else shape by shape, else one by one."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from ..kernels.devices import on_device
 from ..kernels.offsets import running_sum
+from ..quiet import no_warnings
 from ..ragged import RaggedTensor
 from .batches import Batch, Column, gathered, joined, ragged_dims, rows_of, runs, sizes_of
 from .calls import Call, State, current_state, in_state, tensors_in
@@ -208,7 +208,7 @@ def _apply(rule: Any, group: Group, batches: Sequence[Batch]) -> list[torch.Tens
 
 def _vectorised(group: Group, operands: list[Any]) -> list[torch.Tensor]:
     dims = tuple(0 if isinstance(x, Each) else None for x in operands)
-    with warnings.catch_warnings(action="ignore"):  # torch warns where it loops itself
+    with no_warnings():  # torch warns where it loops itself
         run = torch.func.vmap(lambda *tensors: group.first(tensors), dims, randomness="different")
         return run(*(x.tensor if isinstance(x, Each) else x for x in operands))
 

@@ -51,7 +51,8 @@ def map(fn: Callable[..., Result], *iterables: Iterable[Any], report: MapReport 
     crew = Crew(len(items), body, tape.flush)
     crew.is_serial = keeps_state(fn)
     collects = gc.isenabled()
-    gc.disable()  # the nodes would set off full collections, which can take longer than all the recording
+    if collects:  # if not, another thread's `map` may be about to turn it on again
+        gc.disable()  # the nodes would set off full collections, which can take longer than all the recording
     try:
         with intercepted():
             crew.run()

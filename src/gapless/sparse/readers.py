@@ -7,7 +7,6 @@ import gzip
 import io
 import math
 import os
-import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -19,6 +18,7 @@ import torch
 
 from ..kernels.offsets import running_sum
 from ..kernels.operator import FLOATS
+from ..quiet import no_warnings
 
 Array = np.ndarray[Any, Any]
 _MOST_ROWS = 2**26  # and columns: the row offsets alone then take 512 MiB
@@ -52,7 +52,7 @@ def read_matrix(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32
         raise ValueError(f"can't read {file}: its name must end in .mtx, .smtx or .npz.")
     with file.open("rb") as raw:
         try:
-            with warnings.catch_warnings(action="ignore"):  # of NumPy on no entries, and of torch on CSR's beta state
+            with no_warnings():  # of NumPy on no entries, and of torch on CSR's beta state
                 return _csr(_READERS[kind](raw), dtype)
         except UnicodeError:
             cause = "it is not a text file."
