@@ -6,7 +6,9 @@ import gc
 import pytest
 import torch
 
+import gapless as gl
 from gapless import jit
+from gapless.autobatch import catalog
 from tests.reliability.isolation import isolated, memory
 from tests.reliability.workloads import WORKLOADS
 
@@ -35,3 +37,12 @@ def test_5000_steps(build):
     assert max(resident) - resident[0] < 4 * 2**20  # a kilobyte a step
     assert max(objects) - objects[0] < 2000  # half an object a step: the bounded caches fill and empty
     assert kernels[-1] == kernels[0]
+
+
+def test_map_forgets_the_constants_of_earlier_steps(monkeypatch):
+    monkeypatch.setattr(catalog, "_MOST_CALLS", 8)
+    before = len(catalog._signatures)
+    for step in range(40):
+        gl.map(lambda x, step=step: x.roll(step), [torch.ones(3)])
+    gc.collect()
+    assert len(catalog._signatures) <= before + 8

@@ -1,5 +1,6 @@
 """Every call that has been seen, kept from one `map` to the next: inferring a shape takes up to a millisecond."""
 
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,8 +12,12 @@ from .rules import signature_of
 
 _MOST_CALLS = 1 << 16
 _families: dict[Hashable, dict[tuple[Meta, ...], Call]] = {}  # calls that differ only in their operands
-_signatures: dict[Hashable, object] = {}
+_signatures: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
 _count = 0
+
+
+class _Signature:
+    """Lives as long as a call has it."""
 
 
 def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, constants: Hashable) -> Call:
@@ -21,7 +26,7 @@ def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, 
     if metas not in siblings:
         with without_torch_function():
             call = siblings[metas] = Call(op, args, kwargs, metas, state, constants)
-        call.siblings, call.signature = siblings, _signatures.setdefault(signature_of(call), object())
+        call.siblings, call.signature = siblings, _signatures.setdefault(signature_of(call), _Signature())
         if (_count := (_count + 1) % _MOST_CALLS) == 0:
             _families.clear()
     return siblings[metas]
