@@ -21,6 +21,11 @@ def test_a_ragged_tensor_can_be_seen_as_its_values():
         assert x.shape == (3, 3) and type(x + 1) is torch.Tensor
 
 
+def test_tensors_have_the_private_names_that_rules_are_registered_for():
+    names = *torch_private.TENSOR_ATTRIBUTES.split(), *torch_private.TENSOR_QUESTIONS.split()
+    assert {*names, *torch_private.SHARED_TENSORS} <= set(dir(torch.Tensor))
+
+
 def test_transforms_and_modes_are_noticed():
     seen = [torch_private.is_transformed(), torch_private.is_observed()]
     torch.func.vmap(lambda x: seen.append(torch_private.is_transformed()) or x)(torch.zeros(1))
@@ -221,3 +226,9 @@ def test_a_tensor_that_escapes_a_transform_is_noticed():
     x, escaped = torch.zeros(1), []
     torch.func.vmap(lambda x: escaped.append(x) or x)(x)
     assert torch_private.is_transform_wrapper(escaped[0]) and not torch_private.is_transform_wrapper(x)
+
+
+def test_each_new_hook_is_counted():
+    before = private.hooks_ever_added()
+    torch.nn.Identity().register_forward_hook(print)
+    assert private.hooks_ever_added() > before

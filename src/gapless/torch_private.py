@@ -44,6 +44,11 @@ tree_map_only = _pytree.tree_map_only
 CPU_ATTENTION, CPU_LSTM = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten.mkldnn_rnn_layer
 # The documented way to see every op, in a private module.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+# Private attributes and methods of a tensor that torch's own Python code reads, and so that need a rule.
+TENSOR_ATTRIBUTES = "_base _version _backward_hooks _post_accumulate_grad_hooks _cdata"
+TENSOR_QUESTIONS = "_is_view _is_zerotensor"
+# The private attributes whose value is a tensor that others hold too.
+SHARED_TENSORS = ("_base", "_grad")
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
 extension_path: str = torch._C.__file__
 
@@ -272,3 +277,8 @@ def allocation_events(profile: torch.profiler.profile) -> list[tuple[int, int]]:
     events: list[Any] = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
     on_cpu = (e for e in events if e.name() == "[memory]" and e.device_type() == torch.autograd.DeviceType.CPU)
     return [(event.start_ns(), event.nbytes()) for event in on_cpu]
+
+
+def hooks_ever_added() -> int:
+    """It grows with each hook that is registered on any module or tensor."""
+    return torch.utils.hooks.RemovableHandle.next_id

@@ -181,3 +181,10 @@ def test_nested_tensors_convert_both_ways(layout):
     assert torch.equal(gl.pack(x.mT.to_nested()), x.mT)
     (x.to_nested().values() * 2).sum().backward()
     assert (items[2].grad == 2).all()
+
+
+@pytest.mark.parametrize("outputs", [5, 64])
+@pytest.mark.parametrize("sizes", [[3], [4, 6]])
+def test_a_convolution_with_no_bias_can_be_changed_in_place(outputs, sizes):
+    layer = nn.Conv1d(3, outputs, 3, bias=False).double()
+    assert_matches_items(lambda x: layer(x).relu_(), randn([(3, n) for n in sizes]), ragged_dims=1)

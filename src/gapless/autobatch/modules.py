@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from ..ragged.dispatch import Op
 from ..ragged.trees import leaves, mapped
 from ..sparse import SparseLinear
-from ..torch_private import storage_id, without_torch_function
+from ..torch_private import hooks_ever_added, storage_id, without_torch_function
 from . import catalog
 from .batches import Batch
 from .calls import Meta, Operand, tensors_in
@@ -48,7 +47,7 @@ def call_module(recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwa
     """`stock` is torch's own `Module.__call__`."""
     if recorder.is_tracing and type(module) in _ONE_OP:  # cheaper than a merge of its own
         return stock(module, *args, **kwargs)
-    key: list[Any] = [id(module), RemovableHandle.next_id, state(), *kwargs]
+    key: list[Any] = [id(module), hooks_ever_added(), state(), *kwargs]
     operands: list[Any] = []
     with without_torch_function():
         try:
@@ -85,7 +84,7 @@ def _record(
     recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwargs: Any, key: tuple[Any, ...], operands: list[Any]
 ) -> Any:
     """Op by op. If that shows that it is safe, the nodes are then merged, and the next such call skips the Python."""
-    tape, name = recorder.tape, (id(module), RemovableHandle.next_id)
+    tape, name = recorder.tape, (id(module), hooks_ever_added())
     facts = tape.modules.get(name) or tape.modules.setdefault(name, _Facts(module))
     before = [x._value if type(x) is Lazy else x for x in operands]
     reads = size_reads[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private import Uncompilable, as_plain_tensors, never_compiled
+from ..torch_private import SHARED_TENSORS, Uncompilable, as_plain_tensors, never_compiled
 from .dispatch import RULES, Op, name_of, named
 from .form import Form
 from .layout import Layout, require_same_lengths
@@ -15,7 +15,7 @@ from .tensor import RaggedTensor, mark, stored
 from .trees import leaves, mapped
 
 _RESHAPES = frozenset(named("view reshape unflatten view_as reshape_as"))
-_SHARED = ("_base", "grad", "_grad")  # results that others hold too, and so must not be retyped
+_SHARED = ("grad", *SHARED_TENSORS)  # results that others hold too, and so must not be retyped
 _ENGINE = frozenset((torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad))
 
 

@@ -196,4 +196,6 @@ def convolve(values: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> 
         step=step,
         **arguments,
     )
-    return out[:, :outputs].to(values.dtype).contiguous()
+    if (out.size(1), out.dtype) == (outputs, values.dtype):
+        return out
+    return new_result((windows, outputs), values.dtype).copy_(out[:, :outputs])  # autograd forbids changing a view

@@ -4,23 +4,29 @@ from typing import Any
 
 import torch
 
-from ...torch_private import as_plain_tensors, is_compiler_asking, mask_is_left_aligned
+from ...torch_private import (
+    TENSOR_ATTRIBUTES,
+    TENSOR_QUESTIONS,
+    as_plain_tensors,
+    is_compiler_asking,
+    mask_is_left_aligned,
+)
 from ..dispatch import Op, getters, mixes_items, rule, setters
 from ..tensor import RaggedTensor, host_lengths, items_of, shape_of, stored
 
 _ATTRIBUTES = (
     "dtype device layout requires_grad grad_fn is_leaf retains_grad output_nr itemsize nbytes name names is_cpu "
     "is_cuda is_meta is_mps is_xpu is_xla is_nested is_sparse is_sparse_csr is_mkldnn is_quantized grad_dtype "
-    "_base _version _backward_hooks _post_accumulate_grad_hooks _cdata"
+    + TENSOR_ATTRIBUTES
 )
 _QUESTIONS = (
     "is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_shared element_size "
-    "get_device data_ptr storage_offset untyped_storage numel nelement has_names _is_view _is_zerotensor "
+    "get_device data_ptr storage_offset untyped_storage numel nelement has_names "
     "record_stream result_type __dir__ __bool__ __int__ __float__ __index__ __complex__ item is_nonzero __contains__"
 )
 
 
-@rule(*getters(_ATTRIBUTES), *setters(_ATTRIBUTES), _QUESTIONS)
+@rule(*getters(_ATTRIBUTES), *setters(_ATTRIBUTES), _QUESTIONS, TENSOR_QUESTIONS)
 def of_values(op: Op, *args: Any, **kwargs: Any) -> Any:
     """The packed values have the same answer. `numel` counts real elements."""
     with as_plain_tensors():
