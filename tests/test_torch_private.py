@@ -229,6 +229,6 @@ def test_a_tensor_that_escapes_a_transform_is_noticed():
 
 
 def test_each_new_hook_is_counted():
-    before = private.hooks_ever_added()
+    before = torch_private.hooks_ever_added()
     torch.nn.Identity().register_forward_hook(print)
-    assert private.hooks_ever_added() > before
+    assert torch_private.hooks_ever_added() > before

@@ -15,7 +15,7 @@ from .pattern import Pattern
 
 BAND_ROWS = 128  # at most
 ALIGN = 16  # bands start at multiples of this, so results are stored in whole vectors
-LOOK_AHEAD = 4  # segments that a kernel may read past those that it is at
+LOOK_AHEAD = 8  # segments that a kernel may read past the one that it is at
 _ROW_COST = 8  # of clearing and storing a row, in nonzeros
 _RARE = 0.05  # a height that holds less of the nonzeros is not worth a kernel of its own
 

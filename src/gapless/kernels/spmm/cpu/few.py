@@ -11,6 +11,8 @@ from ..plan import BAND_ROWS
 from .panels import ACTIVATIONS, Rows, Tokens
 from .product import add_columns, bias_of
 
+_AHEAD = 512  # nonzeros: the loop has so many loads that the hardware prefetcher falls behind
+
 
 class _Groups:
     """Declares a plan's arguments. A task is a band."""
@@ -55,6 +57,9 @@ def sparse_product_of_one(
             for at, count in k.strips(length, lanes):
                 found = features(columns + at)  # past a row's end are the next row's columns, which are in range
                 found = found if count is None else where(k.first_lanes(count, lanes), found, 0)
+                if height == 1:
+                    columns.prefetch(at + _AHEAD)
+                    weights.data.prefetch(at + _AHEAD)
                 for r, total in enumerate(totals):
                     total.fma(weights.at(r).data.load(at, count, lanes), found)
             for r, total in enumerate(totals):

@@ -9,7 +9,7 @@ from ....jit import PAIR, Builder, Matrix, Pointer, Value, Variable, amx, kernel
 from ....jit.pairs import pair
 from ....jit.tiles import new_tile
 from .panels import Windows
-from .walk import SUMS, Access, Run, Segment, Walk
+from .walk import Access, Run, Walk
 
 
 @kernel
@@ -66,38 +66,22 @@ def bias_of(k: Builder, bias: Pointer, row: Value) -> Value:
 
 @routine
 def _multiply(k: Builder, sums: Matrix, run: Run, values: Pointer, panel: Matrix, vectors: int) -> None:
-    """Each column of a segment costs `height` broadcasts and `vectors` loads for `height * vectors` FMAs.
-
-    Where one segment has too few sums to keep the FMA units busy, two go side by side.
-    """
+    """Each column of a segment costs `height` broadcasts and `vectors` loads for `height * vectors` FMAs."""
     lanes, most = k.lanes(values.dtype), (k.target.registers - 2) // (run.height + (run.height > 1))
-    passes, busy = -(-vectors // most), 2 * SUMS if values.dtype == PAIR else SUMS  # a pair's product takes longer
-    for segments in run.each(k, values, sums, vectors * lanes, 1 + (run.height * vectors < busy)):
+    passes = -(-vectors // most)
+    merges = run.height > 1 and values.dtype == torch.bfloat16 and k.target.multiplies_pairs
+    for rows, length, columns, weights in run.each(k, values, sums, vectors * lanes):
+        spans = [(0, length - length % 2, 2), (length - length % 2, length, 1)] if merges else [(0, length, 1)]
         for n in range(passes):
             strip = range(n * vectors // passes * lanes, (n + 1) * vectors // passes * lanes, lanes)
-            _add_segments(k, segments, run.height, panel, strip)
-
-
-def _add_segments(k: Builder, segments: list[Segment], height: int, panel: Matrix, strip: range) -> None:
-    sums = [[[k.variable(s.rows.at(r).data.load(at)) for at in strip] for r in range(height)] for s in segments]
-    step = 2 if height > 1 and segments[0].values.data.dtype == torch.bfloat16 and k.target.multiplies_pairs else 1
-    shared = segments[0].length - segments[0].length % step
-
-    def add(segment: Segment, totals: list[list[Variable]], i: Value, count: int) -> None:
-        columns = [panel.at(segment.columns[i + n].to(torch.int64)).data for n in range(count)]
-        add_columns(k, totals, columns, strip, segment.values.at(0, i))
-
-    with k.loop(0, shared, step) as i:
-        for segment, totals in zip(segments, sums, strict=True):
-            add(segment, totals, i, step)
-    for n, (segment, totals) in enumerate(zip(segments, sums, strict=True)):
-        whole = segment.length - segment.length % step
-        for start, stop, count in [(shared, whole, step)] * (n > 0) + [(whole, segment.length, 1)] * (step > 1):
-            with k.loop(start, stop, count) as i:
-                add(segment, totals, i, count)
-        for r, line in enumerate(totals):
-            for at, total in zip(strip, line, strict=True):
-                segment.rows.at(r).data.store(at, total)
+            totals = [[k.variable(rows.at(r).data.load(at)) for at in strip] for r in range(run.height)]
+            for start, stop, step in spans:
+                with k.loop(start, stop, step) as i:
+                    features = [panel.at(columns[i + m].to(torch.int64)).data for m in range(step)]
+                    add_columns(k, totals, features, strip, weights.at(0, i))
+            for r, line in enumerate(totals):
+                for at, total in zip(strip, line, strict=True):
+                    rows.at(r).data.store(at, total)
 
 
 def add_columns(
@@ -118,6 +102,6 @@ def _multiply_blocks(
     k: Builder, sums: Matrix, run: Run, values: Pointer, panel: Matrix, vectors: int, depth: int
 ) -> None:
     """A group's rows of values are equally long, so the matrix unit loads a block of them from where it is."""
-    for (segment,) in run.each(k, values, sums, 0):
+    for segment in run.each(k, values, sums, 0):
         with amx.summing(k, segment.rows, vectors, True) as step, k.loop(0, segment.length, depth) as i:
             step(segment.values.at(0, i), panel.at(segment.columns[i].to(torch.int64)))

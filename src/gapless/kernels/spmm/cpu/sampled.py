@@ -36,7 +36,7 @@ def _sample(k: Builder, out: Pointer, run: Run, grads: Matrix, panel: Matrix, ve
     """A row's gradients stay in registers. Nonzeros go four at a time, which share the sum across the lanes."""
     lanes = k.lanes(out.dtype)
     strip, most = range(0, vectors * lanes, lanes), min(4, lanes)
-    for ((rows, length, columns, sums),) in run.each(k, out, grads, vectors * lanes):
+    for rows, length, columns, sums in run.each(k, out, grads, vectors * lanes):
         with k.loop(0, run.height) as r:
             held, whole = [rows.at(r).data.load(at) for at in strip], length - length % most
             for start, stop, size in ((0, whole, most), (whole, length, 1)):

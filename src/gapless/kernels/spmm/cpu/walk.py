@@ -10,7 +10,7 @@ from ....jit import CACHE_LINE, Builder, Index, Matrix, Pointer, Target, Value, 
 from ..plan import BAND_ROWS, LOOK_AHEAD
 from .panels import Planes, Rows, Tokens, Windows
 
-SUMS = 8  # two FMAs a cycle, each four cycles long, keep this many sums busy
+_VECTORS = 8  # two FMAs a cycle, each four cycles long, keep this many sums busy
 _ROW_BYTES = 256  # a wider panel leaves room in L1 for so few columns that segments get short
 
 
@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
 
 def sizes_for(target: Target, dtype: torch.dtype) -> Sizes:
     """Half of the deepest slab fills L1, and a task's results half of L2."""
-    row_bytes = min(SUMS * target.vector_bytes, _ROW_BYTES)
+    row_bytes = min(_VECTORS * target.vector_bytes, _ROW_BYTES)
     depth, rows = (
         round_up(2 * target.l1_bytes // row_bytes, 32),
         round_up(target.l2_bytes // (2 * row_bytes), BAND_ROWS),
@@ -105,22 +105,15 @@ class Run(NamedTuple):
     lengths: Pointer  # of the band's rows
     indices: Pointer
 
-    def each(self, k: Builder, values: Pointer, band: Matrix, width: int, together: int = 1) -> Iterator[list[Segment]]:
-        """So many segments at a time, the shortest first, and then the rest one by one. No two have the same rows.
-
-        Segments come in no order that a prefetcher could follow, so this asks for what the next ones will touch.
-        """
-        whole = self.size - self.size % together
-        with k.loop(0, whole, together) as n:
-            for ahead in (self._at(n + LOOK_AHEAD + m, values, band) for m in range(together)):
-                for r in range(self.height):
-                    _prefetch(ahead.values.at(r).data, 2 * CACHE_LINE)
-                    _prefetch(ahead.rows.at(r).data, width * band.data.dtype.itemsize)
-                _prefetch(ahead.columns, 2 * CACHE_LINE)
-            yield [self._at(n + m, values, band) for m in range(together)]
-        if together > 1:
-            with k.loop(whole, self.size) as n:
-                yield [self._at(n, values, band)]
+    def each(self, k: Builder, values: Pointer, band: Matrix, width: int) -> Iterator[Segment]:
+        """Segments come in no order that a prefetcher could follow, so this asks for what later ones will touch."""
+        with k.loop(0, self.size) as n:
+            ahead = self._at(n + max(LOOK_AHEAD // self.height, 3), values, band)
+            for r in range(self.height):
+                _prefetch(ahead.values.at(r).data, 3 * CACHE_LINE)
+                _prefetch(ahead.rows.at(r).data, width * band.data.dtype.itemsize)
+            _prefetch(ahead.columns, 2 * CACHE_LINE)
+            yield self._at(n, values, band)
 
     def _at(self, n: Value, values: Pointer, band: Matrix) -> Segment:
         segment = self.segments[n]
