@@ -86,7 +86,7 @@ def test_dropout_masks_are_uniform_and_uncorrelated():
     assert 0.95 < between_rows.std() < 1.05 and between_rows.abs().max() < 6
 
 
-def matmul_case(ragged, flips, dtype=torch.float64):
+def matmul_case(ragged, flips, dtype=torch.float64, heads=2):
     sizes = [[3, 0, 110, 1], [101, 4, 2, 0], [5, 2, 99, 7]]
     lengths = [torch.tensor(each) if is_ragged else each[0] for each, is_ragged in zip(sizes, ragged, strict=True)]
 
@@ -94,7 +94,7 @@ def matmul_case(ragged, flips, dtype=torch.float64):
         counts = torch.ones(4, dtype=torch.int64)
         for side in sides:
             counts = counts * side if isinstance(side, torch.Tensor) else counts
-        return int(counts.sum()), 2, *(side for side in sides if isinstance(side, int))
+        return int(counts.sum()), heads, *(side for side in sides if isinstance(side, int))
 
     a, b = (torch.randn(shape(*lengths[n : n + 2]), dtype=dtype, requires_grad=True) for n in (0, 1))
     sides = [offsets_of(each) if is_ragged else None for each, is_ragged in zip(sizes, ragged, strict=True)]
@@ -110,6 +110,19 @@ def test_ragged_matmul_matches_each_item_alone(ragged, flips):
     seed = torch.randn_like(ours)
     assert_close(ours, theirs)
     assert_close(*(torch.autograd.grad(y, arguments[:2], seed) for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype"), [(3, torch.float64), (12, torch.float32), (16, torch.float32), (8, torch.bfloat16)]
+)
+@pytest.mark.parametrize("flip", [False, True])
+def test_ragged_matmul_moves_interleaved_heads_in_groups(heads, dtype, flip):
+    (a, b, *sides), total = matmul_case((True, True, True), (flip, not flip), dtype, heads)
+    a, b = (torch.randint_like(x, -1, 2).requires_grad_() for x in (a, b))  # small whole numbers make every sum exact
+    ours, theirs = matmul.matmul(a, b, *sides, total), matmul.reference.matmul(a, b, *sides, False)
+    seed = torch.randint_like(ours, -1, 2)
+    assert torch.equal(ours, theirs)
+    assert_close(*(torch.autograd.grad(y, (a, b), seed) for y in (ours, theirs)), rtol=0, atol=0)
 
 
 def test_operators_are_registered_correctly_with_torch_library():

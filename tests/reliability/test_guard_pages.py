@@ -69,8 +69,9 @@ def of_segments():
 
 def of_products_of_items():
     sizes = around(1, 6, LANES, block_size(current_target(), torch.float32))
-    for m, k, n, flip in itertools.product(sizes, sizes[::2], sizes[1::2], (False, True)):
-        arguments = torch.randn(m * k, 1), torch.randn(k * n, 1), *map(offsets_of, ([m], [k], [n])), flip, not flip
+    for m, k, n, flip, heads in itertools.product(sizes, sizes[::2], sizes[1::2], (False, True), (1, 8)):
+        a, b = torch.randn(m * k, heads), torch.randn(k * n, heads)
+        arguments = a, b, *map(offsets_of, ([m], [k], [n])), flip, not flip
         assert_close(matmul.matmul(*arguments, m * n), matmul.reference.matmul(*arguments, False), rtol=0, atol=1e-4)
     for channels, outputs in itertools.product(around(4, LANES // 2, 64), around(2, 2 * LANES)):
         layer = nn.Conv2d(channels, outputs, 3, padding=1).double()

@@ -120,10 +120,11 @@ def _multiply_matrices(
     if isinstance(add, Pointer):
         with k.loop(0, rows) as i, k.loop(0, columns, amx.SIDE) as j:
             c.at(i).data.store(j, c.at(i).data.load(j) * add[i])
-    for j, vectors in _pieces(k, (columns + amx.SIDE - 1) // amx.SIDE, amx.WIDTH):
-        with k.loop(0, rows, amx.SIDE) as i, amx.summing(k, c.at(i, j * amx.SIDE), vectors, add is not False) as step:
+    for first, vectors in _pieces(k, (columns + amx.SIDE - 1) // amx.SIDE, amx.WIDTH):
+        column = first * amx.SIDE
+        with k.loop(0, rows, amx.SIDE) as i, amx.summing(k, c.at(i, column), vectors, add is not False) as step:
             with k.loop(0, depth, amx.SIDE) as at:
-                step(a.at(i, at), b.at(at, j * amx.SIDE))
+                step(a.at(i, at), b.at(at, column))
 
 
 @routine

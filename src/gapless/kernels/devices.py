@@ -28,7 +28,7 @@ def warn_once(message: str) -> None:
 
 
 def on_gpu(tensor: torch.Tensor) -> bool:
-    return tensor.device.type in GPUS
+    return ("cpu" if tensor.is_cpu else tensor.device.type) in GPUS  # `device.type` alone takes a microsecond
 
 
 def backend(package: str, tensor: torch.Tensor) -> Any:

@@ -18,7 +18,7 @@ def new_result(shape: Sequence[int], dtype: torch.dtype, order: torch.memory_for
     Large blocks come fresh from the system, and faulting them in 4 KiB at a time takes several times
     as long as a memory-bound kernel takes to fill them.
     """
-    result = torch.empty(shape, dtype=dtype, device=_CPU, memory_format=order)
+    result = torch.empty(size=shape, dtype=dtype, device=_CPU, memory_format=order)  # by name, it is parsed faster
     if result.nbytes >= LARGE_BYTES and (advise := _madvise()):
         skip = -result.data_ptr() % _HUGE_PAGE
         whole = (result.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE

@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import PAIR, Builder, Matrix, Pointer, Value, Variable, amx, kernel, routine
+from ....jit import PAIR, Builder, Index, Matrix, Pointer, Value, Variable, amx, kernel, routine
 from ....jit.pairs import pair
 from ....jit.tiles import new_tile
 from .panels import Windows
@@ -71,7 +71,8 @@ def _multiply(k: Builder, sums: Matrix, run: Run, values: Pointer, panel: Matrix
     passes = -(-vectors // most)
     merges = run.height > 1 and values.dtype == torch.bfloat16 and k.target.multiplies_pairs
     for rows, length, columns, weights in run.each(k, values, sums, vectors * lanes):
-        spans = [(0, length - length % 2, 2), (length - length % 2, length, 1)] if merges else [(0, length, 1)]
+        paired: Index = length - length % 2 if merges else 0
+        spans = [(0, paired, 2)] * merges + [(paired, length, 1)]
         for n in range(passes):
             strip = range(n * vectors // passes * lanes, (n + 1) * vectors // passes * lanes, lanes)
             totals = [[k.variable(rows.at(r).data.load(at)) for at in strip] for r in range(run.height)]
