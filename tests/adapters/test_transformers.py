@@ -164,9 +164,9 @@ def test_ragged_inputs_stay_ragged(family):
     ("name", "head"),
     [
         ("google-bert/bert-base-uncased", ""),
-        ("distilbert/distilbert-base-uncased", "ForMaskedLM"),
-        ("FacebookAI/roberta-base", "ForMaskedLM"),
-        ("openai-community/gpt2", "ForCausalLM"),
+        pytest.param("distilbert/distilbert-base-uncased", "ForMaskedLM", marks=pytest.mark.long),
+        pytest.param("FacebookAI/roberta-base", "ForMaskedLM", marks=pytest.mark.long),
+        pytest.param("openai-community/gpt2", "ForCausalLM", marks=pytest.mark.long),
         ("google-t5/t5-small", "ForSeq2SeqLM"),
     ],
 )

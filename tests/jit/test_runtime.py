@@ -102,7 +102,7 @@ def test_attention_compiles_for_every_target_with_no_spill_in_its_products(name,
     text = attention_forward.assembly(variant, target=machine) + attention_backward.assembly(
         variant, False, target=machine
     )
-    products = re.findall(r"^multiply\.\d+:.*?\.Lfunc_end", text, re.S | re.M)
+    products = re.findall(r"^_multiply_vectors\.\d+:.*?\.Lfunc_end", text, re.S | re.M)
     blocks = [block for product in products for block in re.split(r"\n(?=\.LBB)", product)]
     loops = [
         block[: match.end()]
