@@ -16,8 +16,10 @@ _DEGREE = 40  # edges to a node
 
 
 def _step(forward: Callable[[], torch.Tensor], leaves: list[torch.Tensor]) -> Contender:
+    seed = torch.randn_like(forward())  # a loss would add torch's own large temporaries to the time
+
     def run() -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(forward().square().sum(), leaves)
+        return torch.autograd.grad(forward(), leaves, seed)
 
     run()  # plans that are made once would count as the first contender's memory
     return Contender(run)
