@@ -159,16 +159,20 @@ def segment_extreme_backward(k: Builder, dtype: torch.dtype, single: bool) -> No
 
 @kernel
 def segment_softmax(k: Builder, dtype: torch.dtype, single: bool) -> None:
-    x, out = k.pointer("x", dtype), k.pointer("out", dtype)
+    """The result holds the weights until their sum is known. Where that would round them, they are computed twice."""
+    x, out, keeps = k.pointer("x", dtype), k.pointer("out", dtype), dtype == compute_dtype(dtype)
     for sweep in sweeps(k, dtype, single):
         peak = sweep.fold(*_FOLDS["max"], lambda cell: cell.load(x))
 
         def weight(cell: Cell, peak: Value = peak) -> Value:
-            return exp(cell.load(x) - peak)
+            value = exp(cell.load(x) - peak)
+            if keeps:
+                cell.store(out, value)
+            return value
 
         inverse = 1 / sweep.sum(weight)
         for cell in sweep.cells():
-            cell.store(out, weight(cell) * inverse)
+            cell.store(out, (cell.load(out) if keeps else weight(cell)) * inverse)
 
 
 @kernel
