@@ -11,7 +11,9 @@ import gapless as gl
 
 from ..harness import OURS, Case, Contender, Context, Results, Target, speedup
 from ..lengths import occupancy, sentence_pairs
-from ..transformer import PEERS, WIDTH
+from ..transformer import PEERS, Shape
+
+WIDTH = Shape().width
 
 CALLS = 1000
 

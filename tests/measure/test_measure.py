@@ -1,8 +1,12 @@
 """The measurements, and the benchmark harness that stands on them."""
 
+import importlib
+import pkgutil
+
+import pytest
 import torch
 
-from benchmarks import report
+from benchmarks import report, suites
 from benchmarks.harness import OURS, Case, Contender, judge, measure, speedup
 from gapless.measure import interleave, peak_bytes
 
@@ -42,3 +46,9 @@ def test_peers_that_are_absent_failing_or_wrong_show_as_such():
         {"name": "", "note": "", "results": {k: vars(v) for k, v in results.items()}, "targets": targets}
     )
     assert all(text in table for text in ("not installed (no_such_peer)", "failed: ZeroDivisionError", "wrong answer"))
+
+
+@pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(suites.__path__)])
+def test_every_benchmark_file_loads_without_its_peers(name):
+    cases = importlib.import_module(f"{suites.__name__}.{name}").CASES
+    assert cases and all(map(callable, cases.values()))
