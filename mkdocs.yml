@@ -10,7 +10,7 @@ nav:
             equivariant.md, potentials.md, gpu.md, moving.md, limits.md]
   - api.md
   - Benchmarks: [benchmarks.md, ragged-benchmarks.md, autobatch-benchmarks.md, sparse-benchmarks.md,
-                 equivariant-benchmarks.md]
+                 equivariant-benchmarks.md, kernel-benchmarks.md]
   - Inside: [architecture.md, extending.md, kernels.md]
 validation:
   omitted_files: warn
