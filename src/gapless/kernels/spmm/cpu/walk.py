@@ -1,5 +1,6 @@
 """What the product and the sampled product share: the sizes of a panel, the tasks, and the walk over segments."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from .panels import Planes, Rows, Tokens, Windows
 
 _VECTORS = 8  # two FMAs a cycle, each four cycles long, keep this many sums busy
 _ROW_BYTES = 256  # a wider panel leaves room in L1 for so few columns that segments get short
+_LEAD = 28  # of the prefetches, in segments times the FMAs that each of their columns takes
 
 
 class Sizes(NamedTuple):
@@ -106,13 +108,19 @@ class Run(NamedTuple):
     indices: Pointer
 
     def each(self, k: Builder, values: Pointer, band: Matrix, width: int) -> Iterator[Segment]:
-        """Segments come in no order that a prefetcher could follow, so this asks for what later ones will touch."""
+        """Segments come in no order that a prefetcher could follow, so this asks for what later ones will touch.
+
+        It asks late and for no more than that, since each line that it brings pushes one of the slab out of L1.
+        """
+        assert isinstance(band.row, int)
+        lead = max(_LEAD * k.lanes(band.data.dtype) // (self.height * band.row), 3)
         with k.loop(0, self.size) as n:
-            ahead = self._at(n + max(LOOK_AHEAD // self.height, 3), values, band)
-            for r in range(self.height):
-                _prefetch(ahead.values.at(r).data, 3 * CACHE_LINE)
-                _prefetch(ahead.rows.at(r).data, width * band.data.dtype.itemsize)
-            _prefetch(ahead.columns, 2 * CACHE_LINE)
+            ahead = self._at(n + min(lead, LOOK_AHEAD), values, band)
+            for start in (ahead.columns, *(ahead.values.at(r).data for r in range(self.height))):
+                start.prefetch(0)
+                start.prefetch(ahead.length - 1)
+            for r, at in itertools.product(range(self.height), range(0, width, CACHE_LINE // band.data.dtype.itemsize)):
+                ahead.rows.at(r).data.prefetch(at)
             yield self._at(n, values, band)
 
     def _at(self, n: Value, values: Pointer, band: Matrix) -> Segment:
@@ -120,8 +128,3 @@ class Run(NamedTuple):
         start, row = segment & 0xFFFFFFFF, segment >> 32 & 0xFFFF
         weights = Matrix(values + start, self.lengths[row].to(torch.int64))
         return Segment(band.at(row), segment >> 48, self.indices + start, weights)
-
-
-def _prefetch(start: Pointer, size: int) -> None:
-    for at in range(0, size, CACHE_LINE):
-        start.prefetch(at // start.dtype.itemsize)
