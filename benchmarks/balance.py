@@ -17,7 +17,7 @@ from gapless.jit.builder import NEXT_TASK, NEXT_THREAD, TASK_COUNT
 
 from .workloads import WORKLOADS, Workload
 
-_REPEATS = 3
+_REPEATS = 20  # with only a few, the first task of a launch still finds its caches cold
 
 
 def task_times(work: Workload, count: int) -> list[list[float]]:
