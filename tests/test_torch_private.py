@@ -74,10 +74,7 @@ def test_torchs_pruning_is_found_and_forgotten():
 
 
 def test_a_tensor_can_become_another():
-    x, weight = (
-        torch_private.make_subclass(type("Odd", (torch.Tensor,), {}), torch.zeros(2)),
-        torch.ones(3, requires_grad=True),
-    )
+    x, weight = torch.zeros(2).as_subclass(type("Odd", (torch.Tensor,), {})), torch.ones(3, requires_grad=True)
     torch_private.become(x, weight * 2)
     assert type(x) is torch.Tensor and torch.autograd.grad(x.sum(), weight)[0].tolist() == [2, 2, 2]
     assert torch_private.storage_id(x[1:]) == torch_private.storage_id(x) != torch_private.storage_id(weight)

@@ -23,8 +23,6 @@ _NO_OVERRIDE = torch._C._disabled_torch_function_impl
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 # Inside this context neither subclasses nor modes see a call.
 without_torch_function = torch._C.DisableTorchFunction
-# `make_subclass(cls, tensor)`: an instance on the same memory, in about a microsecond.
-make_subclass: Any = torch.Tensor._make_subclass
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Tells apart the backward passes that go through one graph; -1 outside any.
 backward_pass_id = torch._C._current_graph_task_id

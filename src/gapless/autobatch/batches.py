@@ -14,21 +14,24 @@ from ..kernels.devices import on_device
 from ..kernels.offsets import Integers, running_sum
 from ..ragged import RaggedTensor, pack
 from ..ragged.form import STATIC, Form
+from ..ragged.rearrange import take_items
 from ..ragged.tensor import items_of, mark, stored
 from .gather import Source, gather
 
 _FEW = 2  # a gather pays if it takes less than one in so many rows
+_SELDOM = 16  # likewise, a gather for each row
 
 
 class Batch:
     """A row for each call, ragged in exactly the dims that differ. With no size, one tensor for all the calls."""
 
+    _last: tuple[Any, Batch] | None = None
+    _some_rows: dict[int, torch.Tensor] | None = None
+
     def __init__(self, tensor: torch.Tensor, size: int | None) -> None:
-        self.tensor, self.size = tensor, size
+        self.tensor = self.source = tensor  # the source is what a snapshot was taken of
+        self.size = size
         self.is_dense = size is not None and type(tensor) is not RaggedTensor
-        self.source = tensor  # what a snapshot was taken of
-        self._last: tuple[Any, Batch] | None = None
-        self._some_rows: dict[int, torch.Tensor] = {}
 
     @functools.cached_property
     def rows(self) -> Sequence[torch.Tensor]:
@@ -42,13 +45,20 @@ class Batch:
     def row(self, number: int) -> torch.Tensor:
         if self.size is None:
             return self.tensor
-        return self._some_rows[number] if number in self._some_rows else self.rows[number]
+        return self._some_rows[number] if self._some_rows and number in self._some_rows else self.rows[number]
 
-    def expect(self, rows: list[int]) -> None:
-        """Only these rows will be asked for. Views of all the others would each cost a gradient of zeros."""
-        if self.is_dense and "rows" not in vars(self) and _FEW * len(rows) < (self.size or 0):
+    def lone_row(self, number: int) -> torch.Tensor:
+        """A row that may be the only one asked for."""
+        if self.is_dense and number not in (self._some_rows or ()):
+            self.expect([number], _SELDOM)
+        return self.row(number)
+
+    def expect(self, rows: list[int], few: int = _FEW) -> None:
+        """Only these rows may be asked for. Views of all the others would each cost a gradient of zeros."""
+        known = self._some_rows = self._some_rows or {}
+        if self.is_dense and "rows" not in vars(self) and few * (len(known) + len(rows)) < (self.size or 0):
             with torch.enable_grad():
-                self._some_rows = dict(zip(rows, gather([self.gathered_from], [rows], None).unbind(), strict=True))
+                known.update(zip(rows, gather([self.gathered_from], [rows], None).unbind(), strict=True))
 
     @functools.cached_property
     def entries(self) -> tuple[Batch, list[int]] | None:
@@ -72,7 +82,7 @@ class Batch:
             return self._last[1]
         x = self.tensor
         if type(x) is RaggedTensor:
-            found = joined([self.rows[row] for row in rows])
+            found = _items(x, rows) or joined([self.rows[row] for row in rows])
         else:
             found = Batch(gather([self.gathered_from], [rows], None), len(rows))
         self._last = None if x.requires_grad else (rows, found)
@@ -94,30 +104,38 @@ def joined(parts: Sequence[torch.Tensor]) -> Batch:
     return Batch(pack(parts, ragged_dims(np.array(list(shapes)))), len(parts))
 
 
+def _items(x: RaggedTensor, rows: list[int]) -> Batch | None:
+    """Without autograd, and if each ragged dim still differs, this needs no view of each item."""
+    sizes = x._form.layout.sizes[rows]
+    if x.requires_grad or not (sizes != sizes[0]).any(0).all():
+        return None
+    return Batch(take_items(x, np.array(rows)), len(rows))
+
+
 def gathered(column: Column, is_uniform: bool) -> Batch:
     """`is_uniform` says that all rows have one shape."""
     if isinstance(column, Batch):
         return column
-    first = column[0][0]
-    if all(batch is first for batch, _ in column):
-        return first.take([row for _, row in column])
-    if first.size is None and all(batch.tensor is first.tensor for batch, _ in column):
-        return first
-    if not is_uniform:
-        return joined([batch.row(row) for batch, row in column])
-    places: dict[Batch | None, list[int]] = defaultdict(list)  # None for rows that are tensors of their own
+    places: dict[Batch, list[int]] = defaultdict(list)
     for place, (batch, _) in enumerate(column):
-        places[batch if batch.is_dense else None].append(place)
-    loose = places.pop(None, [])
-    sources = [batch.gathered_from for batch in places if batch]
-    rows = [[column[place][1] for place in each] for each in places.values()]
-    if loose:
-        stacked = torch.stack([column[place][0].row(column[place][1]) for place in loose])
-        if not sources:
-            return Batch(stacked, len(column))
-        sources, rows = [*sources, Source(stacked)], [*rows, list(range(len(loose)))]
-    order = [place for each in (*places.values(), loose) for place in each]
-    return Batch(gather(sources, rows, None if order == sorted(order) else order), len(column))
+        places[batch].append(place)
+    first, rows = column[0][0], [row for _, row in column]
+    if len(places) == 1:
+        return first.take(rows)
+    if first.size is None and all(batch.tensor is first.tensor for batch in places):
+        return first
+    dense = {batch: each for batch, each in places.items() if batch.is_dense} if is_uniform else {}
+    if not dense:
+        parts = [batch.row(row) for batch, row in column]
+        return Batch(torch.stack(parts), len(column)) if is_uniform else joined(parts)
+    sources = [batch.gathered_from for batch in dense]
+    picks = [[rows[place] for place in each] for each in dense.values()]
+    order = [place for each in dense.values() for place in each]
+    if loose := [place for batch, each in places.items() if not batch.is_dense for place in each]:
+        sources.append(Source(torch.stack([column[place][0].row(rows[place]) for place in loose])))
+        picks.append(list(range(len(loose))))
+        order += loose
+    return Batch(gather(sources, picks, None if order == sorted(order) else order), len(column))
 
 
 def ragged_dims(shapes: Integers) -> list[int]:

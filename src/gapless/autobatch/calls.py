@@ -29,13 +29,14 @@ _MEASURED = set(named("lstm gru rnn_tanh rnn_relu"))  # on meta tensors these ta
 class Meta:
     """All of a tensor but its values. Equal ones are mostly one object, so that they hash fast."""
 
-    __slots__ = ("blank", "device", "dtype", "requires_grad", "shape", "stride")
+    __slots__ = ("blank", "device", "dtype", "requires_grad", "shape", "sizeless", "stride")
 
     def __init__(
         self, shape: torch.Size, stride: tuple[int, ...], dtype: Any, device: Any, requires_grad: bool
     ) -> None:
         self.shape, self.stride = shape, stride
         self.dtype, self.device, self.requires_grad = dtype, device, requires_grad
+        self.sizeless = (len(shape), dtype, device, requires_grad)
         with torch.inference_mode(False):
             self.blank = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
 
@@ -79,6 +80,10 @@ class Call:
         self.args, self.kwargs = mapped(
             lambda leaf: Operand(next(numbers)) if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs)
         )
+        # The arguments that are operands, and those that hold some. The others are passed as they are.
+        self._direct = [(at, a.number) for at, a in enumerate(self.args) if type(a) is Operand]
+        self._nested = [at for at, a in enumerate(self.args) if type(a) is not Operand and _holds_operands(a)]
+        self._named = [name for name, a in self.kwargs.items() if _holds_operands(a)]
         self.kind, self.outputs = Kind.EAGER, list[Output]()
         self.container: Any = None  # the result, with an Operand for each output; None if it is one tensor
         self.signature: object = None  # what calls must share to run together
@@ -94,12 +99,35 @@ class Call:
         self.aliases = tuple(output.alias for output in self.outputs)
         self.is_view = any(alias is not None for alias in self.aliases)
 
-    def bound(self, operands: Sequence[Any]) -> tuple[Any, Any]:
-        def bind(leaf: Any) -> Any:
-            return operands[leaf.number] if type(leaf) is Operand else leaf
+    @functools.cached_property
+    def first_entry(self) -> int | None:
+        """Where `x[i]` or `x[i:j]` starts; None for any other call."""
+        if self.op is not torch.Tensor.__getitem__ or len(self.inputs) > 1 or not self.inputs[0].shape:
+            return None
+        index, length = self.args[1], self.inputs[0].shape[0]
+        if type(index) is int:
+            return index + length * (index < 0)
+        return index.indices(length)[0] if type(index) is slice and index.step is None else None
 
-        args = [operands[a.number] if type(a) is Operand else mapped(bind, a) for a in self.args]
-        return args, mapped(bind, self.kwargs) if self.kwargs else self.kwargs
+    @functools.cached_property
+    def promotes_differently(self) -> bool:
+        """A tensor of no dims yields to the dtype of one that has dims. In a batch it would have one itself."""
+        scalars, others = ({meta.dtype for meta in self.inputs if bool(meta.shape) == has} for has in (False, True))
+        return any(
+            a != b and a.is_floating_point == b.is_floating_point and torch.bool not in (a, b)
+            for a in scalars
+            for b in others
+        )
+
+    def bound(self, operands: Sequence[Any]) -> tuple[Any, Any]:
+        args, kwargs = list(self.args), self.kwargs
+        for at, number in self._direct:
+            args[at] = operands[number]
+        for at in self._nested:
+            args[at] = filled(args[at], operands)
+        if self._named:
+            kwargs = kwargs | {name: filled(kwargs[name], operands) for name in self._named}
+        return args, kwargs
 
     def __call__(self, operands: Sequence[Any]) -> list[torch.Tensor]:
         args, kwargs = self.bound(operands)
@@ -108,6 +136,8 @@ class Call:
     def result(self, outputs: Sequence[torch.Tensor]) -> Any:
         if self.container is None:
             return outputs[0]
+        if type(self.container) is tuple and len(self.container) == len(outputs):
+            return tuple(outputs)
         return type(self.container)([None if leaf is None else outputs[leaf.number] for leaf in self.container])
 
     def _infer(self) -> None:
@@ -156,6 +186,20 @@ class Call:
             args, kwargs = mapped(lambda a: "meta" if isinstance(a, str | torch.device) else a, (args, kwargs))
             return torch.Tensor.to(*args, **kwargs)
         return self.op(*args, **kwargs)
+
+
+def _holds_operands(argument: Any) -> bool:
+    return any(type(leaf) is Operand for leaf in leaves(argument))
+
+
+def filled(argument: Any, operands: Sequence[Any]) -> Any:
+    """The same containers, with the tensors that the Operands in them stand for."""
+    kind = type(argument)
+    if kind is Operand:
+        return operands[argument.number]
+    if kind is tuple or kind is list:
+        return kind([operands[a.number] if type(a) is Operand else filled(a, operands) for a in argument])
+    return mapped(lambda leaf: operands[leaf.number] if type(leaf) is Operand else leaf, argument)
 
 
 def _is_plain_attention(args: Sequence[Any], operands: list[torch.Tensor]) -> bool:

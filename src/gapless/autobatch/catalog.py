@@ -32,33 +32,51 @@ def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, 
     return siblings[metas]
 
 
-def resized(program: Program, inputs: list[Meta]) -> Program | None:
-    """The same steps on inputs of other sizes. None if one of them would then fail, or do something else in kind."""
-    metas, steps, aliases_differ = list(inputs), [], False
-    for step in program.steps:
-        old, operands = step
-        given = tuple([metas[n] if type(n) is int else old.inputs[at] for at, n in enumerate(operands)])
-        if given != old.inputs:
+class Resizer:
+    """Gives a program's steps on inputs of other sizes. It looks only at the steps that a change reaches."""
+
+    def __init__(self, program: Program, inputs: list[Meta]) -> None:
+        self._program, self._metas, self._firsts = program, list(inputs), list[int]()
+        self._users: list[list[int]] = [[] for _ in inputs]  # the steps that take each input and output
+        for at, step in enumerate(program.steps):
+            for n in step.operands:
+                if type(n) is int:
+                    self._users[n].append(at)
+            self._firsts.append(len(self._metas))
+            self._metas += step.call.metas
+            self._users += [[] for _ in step.call.metas]
+
+    def __call__(self, inputs: list[Meta]) -> Program | None:
+        """None if a step would then fail, or do something else in kind."""
+        program, metas, aliases_differ = self._program, inputs + self._metas[len(inputs) :], False
+        steps = list(program.steps)
+        reached = {at for n, meta in enumerate(inputs) if meta is not self._metas[n] for at in self._users[n]}
+        while reached:
+            reached.remove(at := min(reached))
+            old, operands = steps[at].call, steps[at].operands
+            given = tuple([metas[n] if type(n) is int else old.inputs[place] for place, n in enumerate(operands)])
             call = old.siblings.get(given)
             if call is None:
                 call = find(old.op, *old.bound([meta.blank for meta in given]), given, old.state, old.constants)
             if call.signature is not old.signature or call.kind is not old.kind:
                 return None
-            step, aliases_differ = Step(call, operands), aliases_differ or call.aliases != old.aliases
-        steps.append(step)
-        metas += step.call.metas
-    if aliases_differ:
-        views = _roots(steps, len(inputs))
-        if len({views[n] for n in program.results} - set(range(len(inputs)))) < len(program.results):
-            return None  # results would share memory, with each other or with an input
-    return Program(steps, program.results, [metas[n] for n in program.results], program.signature)
+            steps[at], aliases_differ = Step(call, operands), aliases_differ or call.aliases != old.aliases
+            for n, meta in enumerate(call.metas, self._firsts[at]):
+                if meta is not metas[n]:
+                    metas[n] = meta
+                    reached.update(self._users[n])
+        if aliases_differ:
+            views = _roots(steps, len(inputs))
+            if len({views[n] for n in program.results} - set(range(len(inputs)))) < len(program.results):
+                return None  # results would share memory, with each other or with an input
+        return Program(steps, program.results, [metas[n] for n in program.results], program.signature)
 
 
 def _roots(steps: list[Step], inputs: int) -> list[int]:
     """For each input and output, the first that has its memory. A tensor that the program holds counts as an input."""
     roots = list(range(inputs))
-    for call, operands in steps:
-        for alias in call.aliases:
-            parent = None if alias is None else operands[alias]
+    for step in steps:
+        for alias in step.call.aliases:
+            parent = None if alias is None else step.operands[alias]
             roots.append(len(roots) if parent is None else roots[parent] if type(parent) is int else 0)
     return roots

@@ -43,6 +43,10 @@ class Eager:
 
     def run(self, op: Op, args: Any, kwargs: Any, targets: list[torch.Tensor] | None = None) -> Any:
         """`targets` are the tensors that it writes to."""
+        if op in _READS and len(args) == 1 and type(args[0]) is Lazy and not kwargs:  # once in each step of a decoder
+            self.effects += 1
+            self._wait_for(args)
+            return op(_peek(args[0]))
         if op in BLANKS and args and type(args[0]) in (Lazy, torch.Tensor) and len(tensors_in((args, kwargs))) == 1:
             meta = args[0]._meta if type(args[0]) is Lazy else meta_of(args[0])
             size_reads[0] += 1

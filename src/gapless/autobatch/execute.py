@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
+from ..kernels import tokenwise
 from ..kernels.devices import on_device
 from ..kernels.offsets import running_sum
 from ..quiet import no_warnings
 from ..ragged import RaggedTensor
 from .batches import Batch, Column, gathered, joined, ragged_dims, rows_of, runs, sizes_of
-from .calls import Call, State, current_state, in_state, tensors_in
-from .graph import Node, located
+from .calls import Call, current_state, in_state, tensors_in
+from .graph import Node, Program, Step, Value, located_all
 from .report import MapReport
-from .rules import RULES, Each, Group, Unbatchable, first_dim_index, promotes_differently
+from .rules import RULES, Each, Group, Unbatchable
 
 _KINDS = 3  # of last dims, up to which they are taken for different features, not for lengths
 _LARGE = 4096  # elements: a tensor this large that many calls use is a weight, and is not worth copying for each
@@ -29,61 +31,61 @@ class Executor:
 
     def run(self, nodes: list[Node]) -> None:
         programs = [node.program for node in nodes]
-        first, size, distinct = programs[0], len(nodes), set(programs)
-        columns: list[Column | None] = [
-            _column([node.inputs[n] for node in nodes]) for n in range(len(nodes[0].inputs))
-        ]
-        last_uses = {n: at for at, step in enumerate(first.steps) for n in step.operands if type(n) is int}
-        last_uses |= dict.fromkeys(first.results, -1)
-        for at, step in enumerate(first.steps):
-            calls = [step.call] * size if len(distinct) == 1 else [program.steps[at].call for program in programs]
-            operands: list[Any] = []
-            for place, operand in enumerate(step.operands):
-                if isinstance(operand, int):
-                    operands.append(columns[operand])
-                else:
-                    is_shared = all(other.steps[at].operands[place] is operand for other in distinct)
-                    held: Any = () if is_shared else [program.steps[at].operands[place] for program in programs]
-                    operands.append(Batch(operand, None) if is_shared else [(Batch(x, None), 0) for x in held])
-            with self._entered(step.call.state):
+        first, size = programs[0], len(nodes)
+        columns: list[Any] = list(map(_column, zip(*[node.inputs for node in nodes], strict=True)))
+        is_one = programs.count(first) == size
+        variants = [] if is_one else list(zip(*[program.steps for program in programs], strict=True))
+        for at, (step, spent) in enumerate(zip(first.steps, _spent(first), strict=True)):
+            operands = [columns[n] if isinstance(n, int) else Batch(n, None) for n in step.operands]
+            if is_one or variants[at].count(step) == size:
+                calls = [step.call] * size
+            else:
+                calls = [each.call for each in variants[at]]
+                _hold_own_tensors(variants[at], operands)
+            if step.call.state == self._state:
                 columns += self._step(nodes, calls, operands)
-            for place, operand in enumerate(step.operands):
-                if type(operand) is int:  # what was gathered serves the later steps too
-                    columns[operand] = None if last_uses[operand] == at else operands[place]
-        results: Any = [columns[n] for n in first.results]
+            else:
+                with in_state(step.call.state):
+                    columns += self._step(nodes, calls, operands)
+            for n, column in zip(step.operands, operands, strict=True):
+                if type(n) is int:  # what was gathered serves the later steps too
+                    columns[n] = column
+            for n in spent:
+                columns[n] = None
+        results = [columns[n] for n in first.results]
         for row, node in enumerate(nodes):
-            node.columns, node.row = results, row
-
-    def _entered(self, state: State) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if state == self._state else in_state(state)
+            node.columns = results
+            node.row = row
 
     def _step(self, nodes: list[Node], calls: list[Call], operands: list[Column]) -> list[Column]:
         """Replaces the columns in `operands` by what it gathers."""
-        call, distinct = calls[0], set(calls)
-        if first_dim_index(call) is not None and (found := _entries(calls, operands[0])):
+        call = calls[0]
+        if call.first_entry is not None and (found := _entries(calls, operands[0])):
             return [found]
         if len(calls) == 1:
             return self._one_by_one(nodes, calls, operands, "no other call like it was ready")
-        if promotes_differently(call):
+        if call.promotes_differently:
             return self._one_by_one(nodes, calls, operands, "it mixes dtypes with a tensor of no dims")
-        shapes = {each.shapes for each in distinct}
-        if 1 < len({_last_dims(each) for each in shapes}) <= _KINDS:
-            return self._in_parts(nodes, calls, operands, lambda n: _last_dims(calls[n].shapes))
-        for column, meta in zip(operands, call.inputs, strict=True):
-            if _holds_weights(column, meta.blank.numel()):
-                return self._in_parts(nodes, calls, operands, lambda n, rows=column: id(rows[n][0].tensor))  # type: ignore[misc]
-        if _is_in_long_runs(operands[0]):
-            return self._in_parts(nodes, calls, operands, lambda n: id(operands[0][n][0]))  # type: ignore[index]
+        if calls.count(call) == len(calls):
+            shapes, is_alike = {call.shapes}, True
+        else:
+            distinct = set(calls)
+            shapes = {each.shapes for each in distinct}
+            is_alike = len(shapes) == 1 and len({each.constants for each in distinct}) == 1
+            if len(shapes) > 1 and _has_few_kinds(shapes):
+                return self._in_parts(nodes, calls, operands, lambda n: _last_dims(calls[n].shapes))
+        is_gathered = list not in map(type, operands)
+        if not is_gathered and (key := _reason_to_part(call, operands)):
+            return self._in_parts(nodes, calls, operands, key)
         rule, reason = RULES.get(call.op), "it has no batched rule"
-        is_alike = len(shapes) == 1 and (len(distinct) == 1 or len({each.constants for each in distinct}) == 1)
         if rule or is_alike:
-            with torch.enable_grad() if not call.state[0] and self._state[0] else contextlib.nullcontext():
-                batches = [gathered(column, len({s[n] for s in shapes}) == 1) for n, column in enumerate(operands)]
-            operands[:] = batches
+            if not is_gathered:
+                with torch.enable_grad() if not call.state[0] and self._state[0] else contextlib.nullcontext():
+                    operands[:] = [gathered(x, len({s[n] for s in shapes}) == 1) for n, x in enumerate(operands)]
             group = Group(calls, len(shapes) == 1)
             for attempt in [rule] * bool(rule) + [_vectorised] * is_alike:
                 try:
-                    return _checked(group, _apply(attempt, group, batches))
+                    return _checked(group, _apply(attempt, group, operands))
                 except _Failure as error:
                     reason = f"{next(iter(str(error).splitlines()), type(error).__name__)}".rstrip(".")
         if is_alike:
@@ -116,50 +118,81 @@ class Executor:
         return outputs
 
     def _one_by_one(self, nodes: list[Node], calls: list[Call], operands: list[Column], reason: str) -> list[Column]:
-        rows, results = [rows_of(column, len(calls)) for column in operands], []
+        outputs: list[Any] = [[] for _ in calls[0].metas]
         self._report.alone[calls[0].name, reason] += len(calls)
-        for n, (node, call) in enumerate(zip(nodes, calls, strict=True)):
+        for n, call in enumerate(calls):
             try:
-                tensors = [column[n][0].row(column[n][1]) for column in rows]
-                results.append([_viewed(call, tensors[0])] if call.op is torch.Tensor.view else call(tensors))
+                tensors = [x.row(n) if isinstance(x, Batch) else x[n][0].lone_row(x[n][1]) for x in operands]
+                for column, result in zip(outputs, _alone(call, tensors), strict=True):
+                    column.append((Batch(result, None), 0))
             except Exception as error:
-                code, line = node.site
-                where = f'File "{code.co_filename}", line {line}, in {code.co_name}'
-                error.add_note(f"Raised by {call.name} for item {node.item} of gapless.map, called at\n  {where}")
+                who = f"{call.name} for item {nodes[n].item} of gapless.map"
+                error.add_note(f"Raised by {who}, called at\n  {nodes[n].site()}")
                 raise
-        return [[(Batch(x, None), 0) for x in column] for column in zip(*results, strict=True)]
+        return outputs
 
 
-def _viewed(call: Call, x: torch.Tensor) -> torch.Tensor:
-    """A row of a batch need not have the strides that it would have alone."""
-    meta = call.metas[0]
-    return x.reshape(meta.shape) if x.dtype == meta.dtype else x.contiguous().view(meta.dtype)
+def _alone(call: Call, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    if call.op is torch.Tensor.view:  # a row of a batch need not have the strides that it would have alone
+        x, meta = operands[0], call.metas[0]
+        return [x.reshape(meta.shape) if x.dtype == meta.dtype else x.contiguous().view(meta.dtype)]
+    if call.op is F.linear and not call.kwargs:
+        return [tokenwise.linear(*operands)]
+    return call(operands)
 
 
-def _column(values: list[Any]) -> Column:
+def _spent(program: Program) -> list[list[int]]:
+    """For each step, the columns that nothing after it needs."""
+    spent = program.signature.spent
+    if spent is None:
+        last = {n: at for at, step in enumerate(program.steps) for n in step.operands if type(n) is int}
+        spent = program.signature.spent = [[] for _ in program.steps]
+        for n in last.keys() - program.results:
+            spent[last[n]].append(n)
+    return spent
+
+
+def _hold_own_tensors(steps: Sequence[Step], operands: list[Column]) -> None:
+    """Programs of one signature may each hold a tensor of their own, such as a mask that they made."""
+    distinct = {id(step.operands): step.operands for step in steps}.values()
+    for place, held in enumerate(steps[0].operands if len(distinct) > 1 else ()):
+        if type(held) is not int and any(other[place] is not held for other in distinct):
+            operands[place] = [(Batch(step.operands[place], None), 0) for step in steps]  # type: ignore[arg-type]
+
+
+def _column(values: Sequence[Value]) -> Column:
     """The batch itself, if the values are its rows in order."""
-    first = values[0]
+    first: Any = values[0]
     if type(first) is tuple:
         columns, number = first[0].columns, first[1]
         batch = columns[number]
         if type(batch) is Batch and batch.size == len(values):
             for row, value in enumerate(values):
-                if (
-                    type(value) is not tuple
-                    or value[1] != number
-                    or value[0].row != row
-                    or value[0].columns is not columns
-                ):
+                if type(value) is not tuple or value[1] != number:
+                    break
+                if (node := value[0]).row != row or node.columns is not columns:
                     break
             else:
                 return batch
     elif values.count(first) == len(values):
         return first
-    return list(map(located, values))
+    return located_all(values)
 
 
 def _last_dims(shapes: tuple[torch.Size, ...]) -> Hashable:
-    return tuple(shape[-1:] for shape in shapes)
+    return tuple([shape[-1] for shape in shapes if shape])
+
+
+def _has_few_kinds(shapes: set[tuple[torch.Size, ...]]) -> bool:
+    return 1 < len(set(map(_last_dims, shapes))) <= _KINDS
+
+
+def _reason_to_part(call: Call, operands: list[Column]) -> Callable[[int], Hashable] | None:
+    """What tells apart the calls that should not be gathered into one batch, if any."""
+    for column, meta in zip(operands, call.inputs, strict=True):
+        if _holds_weights(column, meta.shape.numel()):
+            return lambda n: id(column[n][0].tensor)  # type: ignore[index]
+    return (lambda n: id(operands[0][n][0])) if _is_in_long_runs(operands[0]) else None  # type: ignore[index]
 
 
 def _holds_weights(column: Column, elements: int) -> bool:
@@ -182,7 +215,7 @@ def _entries(calls: list[Call], column: Column) -> Column | None:
     for call, (batch, row) in zip(calls, rows, strict=True):
         if (entries := batch.entries) is None:
             return None
-        starts.append((entries[0], (entries[1][row] if entries[1] else 0) + first_dim_index(call)))  # type: ignore[operator]
+        starts.append((entries[0], (entries[1][row] if entries[1] else 0) + call.first_entry))  # type: ignore[operator]
     sources, is_single = dict.fromkeys(batch for batch, _ in starts), len(calls[0].shapes[1]) < len(calls[0].shapes[0])
     if is_single and not (len(sources) == 1 and rows[0][0].size is None and len(calls) > 1):
         return starts if calls[0].state[0] or not calls[0].inputs[0].requires_grad else None
@@ -196,9 +229,9 @@ def _entries(calls: list[Call], column: Column) -> Column | None:
     return runs(whole, places, np.array([call.shapes[1] for call in calls]))
 
 
-def _apply(rule: Any, group: Group, batches: Sequence[Batch]) -> list[torch.Tensor]:
+def _apply(rule: Any, group: Group, batches: Sequence[Any]) -> list[torch.Tensor]:
     operands: list[Any] = [batch.tensor if batch.size is None else Each(batch.tensor) for batch in batches]
-    if all(batch.size is None for batch in batches):  # each call may still draw its own random numbers
+    if Each not in map(type, operands):  # each call may still draw its own random numbers
         operands[0] = Each(group.every(operands[0]))
     if rule is _vectorised:
         return _vectorised(group, operands)
@@ -224,7 +257,7 @@ def _checked(group: Group, results: list[torch.Tensor]) -> list[Column]:
             sound = x.shape == (group.size, *meta.shape) and (group.is_uniform or not ragged_dims(group.shapes(n)))
         if not sound or x.dtype != meta.dtype:
             raise Unbatchable("its operands broadcast or promote differently in a batch")
-        x = x if group.first.state[0] else x.detach()
+        x = x if group.first.state[0] or not x.requires_grad else x.detach()
         if type(x) is RaggedTensor and x._form.layout.axes != len(ragged_dims(shapes)):
             found.append(joined(x.unbind()))
         else:

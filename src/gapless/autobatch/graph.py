@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..torch_private import become, make_subclass, without_torch_function
-from .batches import Batch, Column
+from ..torch_private import become, without_torch_function
+from .batches import Batch, Column, Row
 from .calls import Call, Meta
 
 current = threading.local()  # `recorder`, on a thread that runs an item
 size_reads = [0]  # counts the times that Python learns of a size, and so may act on it
 
 
-class Step(NamedTuple):
+class Step:
     """A call in a program. An operand is the number of an input or of an earlier output, or a tensor."""
 
-    call: Call
-    operands: tuple[int | torch.Tensor, ...]
+    __slots__ = ("call", "operands")
+
+    def __init__(self, call: Call, operands: tuple[int | torch.Tensor, ...]) -> None:
+        self.call, self.operands = call, operands
 
 
 class Program:
@@ -36,49 +40,80 @@ class Program:
 
 
 class Signature:
-    """With the scheduler's count of the nodes that have yet to run."""
+    """With the scheduler's count of the nodes that have yet to run, and the columns that each step is last to use."""
 
-    __slots__ = ("depth", "left", "ready")
+    __slots__ = ("depth", "left", "ready", "spent")
 
     def __init__(self) -> None:
         self.left, self.depth, self.ready = 0, 0, list[Node]()
+        self.spent: list[list[int]] | None = None
 
 
 class Node:
-    __slots__ = ("columns", "depth", "inputs", "item", "missing", "program", "row", "site", "users")
+    """`code` and `offset` are the user's instruction that made the call."""
+
+    __slots__ = ("code", "columns", "depth", "inputs", "item", "missing", "offset", "program", "row", "users")
     row: int
     depth: int
     missing: int
     users: list[Node]
 
-    def __init__(self, program: Program, inputs: list[Value], item: int, site: tuple[Any, int]) -> None:
-        self.program, self.inputs, self.item, self.site = program, inputs, item, site
+    def __init__(self, program: Program, inputs: Sequence[Value], item: int, frame: Any) -> None:
+        while _is_library[frame.f_code.co_filename] and frame.f_back:
+            frame = frame.f_back
+        self.program = program
+        self.inputs = inputs
+        self.item = item
+        self.code = frame.f_code
+        self.offset = frame.f_lasti
         self.columns: Sequence[Column] | None = None  # its group's results, once it has run
 
+    def site(self) -> str:
+        line = next(line for start, stop, line in self.code.co_lines() if start <= self.offset < stop)
+        return f'File "{self.code.co_filename}", line {line}, in {self.code.co_name}'
+
+
+class _Libraries(dict[str, bool]):
+    """Whether a file is torch's or ours."""
+
+    def __missing__(self, file: str) -> bool:
+        homes = (os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sys.modules["gapless"]))
+        return self.setdefault(file, file.startswith(tuple(homes)))
+
+
+_is_library = _Libraries()
 
 # An output of a node, or a tensor that existed already.
 Value = tuple[Node, int] | Batch
 
 
-def located(value: Value) -> tuple[Batch, int]:
-    if isinstance(value, Batch):
-        return value, 0
-    node, number = value
-    if node.columns is None:
-        raise RuntimeError(
-            "this tensor has no value: the gapless.map that made it failed, or is running on another thread."
-        )
-    column = node.columns[number]
-    return (column, node.row) if isinstance(column, Batch) else column[node.row]
+def located(value: Value) -> Row:
+    return located_all([value])[0]
 
 
-class Origin(NamedTuple):
-    """How a view was taken."""
+def located_all(values: Sequence[Value]) -> list[Row]:
+    rows: list[Row] = []
+    for value in values:
+        if type(value) is not tuple:
+            rows.append((value, 0))  # type: ignore[arg-type]
+            continue
+        node, number = value
+        if node.columns is None:
+            raise RuntimeError(
+                "this tensor has no value: the gapless.map that made it failed, or is running on another thread."
+            )
+        column = node.columns[number]
+        rows.append((column, node.row) if type(column) is Batch else column[node.row])  # type: ignore[index]
+    return rows
 
-    parent: torch.Tensor
-    call: Call
-    operands: Sequence[torch.Tensor]
-    number: int
+
+class Origin:
+    """How the views that one call gave were taken."""
+
+    __slots__ = ("call", "operands", "parent")
+
+    def __init__(self, parent: torch.Tensor, call: Call, operands: Sequence[torch.Tensor]) -> None:
+        self.parent, self.call, self.operands = parent, call, operands
 
 
 class Lazy(torch.Tensor):
@@ -88,6 +123,7 @@ class Lazy(torch.Tensor):
     _meta: Meta
     _token: object  # for keys: the meta, or something that also tells which shared tensor it is
     _origin: Origin | None = None
+    _number = 0  # among the results of its origin's call
     _views: list[weakref.ref[Lazy]] | None = None
     _is_used = False
 
@@ -120,7 +156,8 @@ class Lazy(torch.Tensor):
 
 
 def new_lazy(value: Value, meta: Meta) -> Lazy:
-    lazy = make_subclass(Lazy, meta.blank)
+    lazy: Any = meta.blank.data  # a third of the cost of `as_subclass`
+    lazy.__class__ = Lazy
     lazy._value = value
     lazy._meta = lazy._token = meta
     return lazy
@@ -143,7 +180,7 @@ def make_real(lazy: Lazy) -> None:
             meta, origin = member._meta, member._origin
             if origin:
                 with torch.set_grad_enabled(origin.call.state[0]):
-                    real = _own_view(origin)
+                    real = _own_view(origin, member._number)
             else:
                 batch, row = located(member._value)
                 real = batch.row(row) if meta.requires_grad else batch.row(row).detach()
@@ -156,11 +193,11 @@ def make_real(lazy: Lazy) -> None:
             become(member, real)
 
 
-def _own_view(origin: Origin) -> torch.Tensor:
+def _own_view(origin: Origin, number: int) -> torch.Tensor:
     """Any other operand only lends the shape or dtype that it had then."""
     operands = [
         x if x is origin.parent else torch.empty((), dtype=meta.dtype, device=meta.device).expand(meta.shape)
         for x, meta in zip(origin.operands, origin.call.inputs, strict=True)
     ]
-    found = origin.call(operands)[origin.number]
+    found = origin.call(operands)[number]
     return found.view_as(found) if found is origin.parent else found

@@ -1,5 +1,6 @@
 """Records a whole call of a module as one node."""
 
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ from ..sparse import SparseLinear
 from ..torch_private import hooks_ever_added, storage_id, without_torch_function
 from . import catalog
 from .batches import Batch
-from .calls import Meta, Operand, tensors_in
+from .calls import Meta, Operand, filled, tensors_in
 from .graph import Lazy, Node, Program, Step, Value, family, size_reads
 from .purity import Guard, guards_if_pure
 from .recorder import Recorder, Unrecordable, state
 from .tape import Shared
 
 _ONE_OP = {nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh}
+_TENSORS = {Shared, Meta}
 
 
 class _Traced(NamedTuple):
@@ -58,25 +60,24 @@ def call_module(recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwa
         if traced is None and key:
             traced = _resized(recorder, key)
         if traced and (not traced.guards or all(names.get(name) is value for names, name, value in traced.guards)):
-            outputs = recorder.add(traced.program, operands)
+            outputs = recorder.add(traced.program, operands, sys._getframe(2))
             size_reads[0] += traced.reads_sizes
-            if type(traced.result) is Operand:
-                return outputs[0]
-            if traced.result is tuple:
-                return tuple(outputs)
-            return mapped(lambda leaf: outputs[leaf.number] if type(leaf) is Operand else leaf, traced.result)
+            return tuple(outputs) if traced.result is tuple else filled(traced.result, outputs)
     return _record(recorder, stock, module, args, kwargs, tuple(key) if traced is None else (), operands)
 
 
 def _sizeless(key: Sequence[Any]) -> Hashable:
-    return tuple([(len(x.shape), x.dtype, x.device, x.requires_grad) if type(x) is Meta else x for x in key])
+    return tuple([x.sizeless if type(x) is Meta else x for x in key])
+
+
+def _metas(key: Sequence[Any]) -> list[Meta]:
+    return [token.meta if type(token) is Shared else token for token in key if type(token) in _TENSORS]
 
 
 def _resized(recorder: Recorder, key: list[Any]) -> _Traced | None:
-    known = recorder.tape.modules.get((_Traced, _sizeless(key)))
-    metas = [token.meta if type(token) is Shared else token for token in key if type(token) in (Shared, Meta)]
-    if known and (program := catalog.resized(known.program, metas)):
-        return recorder.tape.modules.setdefault(tuple(key), known._replace(program=program))
+    known, resizer = recorder.tape.modules.get((_Traced, _sizeless(key)), (None, None))
+    if known and (program := resizer(_metas(key))):
+        return recorder.tape.modules.setdefault(tuple(key), _Traced(program, *known[1:]))
     return None
 
 
@@ -108,7 +109,7 @@ def _record(
             merged = is_clean and _merged(recorder, facts, key, operands, before, start, result)
         tape.modules[key] = merged and _Traced(merged[0], merged[1], facts.guards, reads_sizes)
         if merged and not reads_sizes:
-            tape.modules[_Traced, _sizeless(key)] = tape.modules[key]
+            tape.modules[_Traced, _sizeless(key)] = tape.modules[key], catalog.Resizer(merged[0], _metas(key))
     return result
 
 
@@ -146,7 +147,7 @@ def _merged(
     tape.constants.update(storage_id(x) for step in steps for x in step.operands if isinstance(x, torch.Tensor))
     program = Program(steps, results, [x._meta for x in outputs], signature)  # type: ignore[attr-defined]
     del tape.pending[start:]
-    for x, merged in zip(outputs, recorder.add(program, operands), strict=True):
+    for x, merged in zip(outputs, recorder.add(program, operands, sys._getframe()), strict=True):
         vars(x).clear()
         vars(x).update(vars(merged))
     count = iter(range(len(outputs)))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,7 +18,7 @@ from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, 
 from .eager import Eager
 from .graph import Lazy, Node, Origin, Program, Step, Value, family, new_lazy, size_reads
 from .items import Crew, Worker
-from .rules import RULES, first_dim_index
+from .rules import RULES
 from .rules.pointwise import POINTWISE
 from .tape import Shared, Tape
 
@@ -33,7 +31,6 @@ _METADATA = {
 _REQUIRES_GRAD, _INDEX = getters("requires_grad")[0], torch.Tensor.__getitem__
 _RAW = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, Pattern}
 _TENSORS = {Shared, Meta}
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sys.modules["gapless"]))
 _RANDOM = set(named("dropout alpha_dropout rrelu bernoulli poisson normal"))
 _REPEATABLE = (POINTWISE | set(named("cat stack matmul __matmul__ clone to contiguous"))) - _RANDOM
 _OUT_OF_PLACE = {
@@ -51,12 +48,14 @@ class Unrecordable(Exception):
     pass
 
 
-class Entry(NamedTuple):
+class Entry:
     """How to record the calls of one key. `known` holds their results if they are the same for all items."""
 
-    call: Call
-    program: Program | None = None
-    known: list[Shared] | None = None
+    __slots__ = ("call", "known", "program", "usual")
+
+    def __init__(self, call: Call, program: Program | None = None, known: list[Shared] | None = None) -> None:
+        self.call, self.program, self.known = call, program, known
+        self.usual = program if call.container is None and not call.is_view else None  # it gives one new tensor
 
 
 class Recorder(TorchFunctionMode):
@@ -86,11 +85,9 @@ class Recorder(TorchFunctionMode):
         entry = self.tape.entries.get(whole := tuple(key))
         if entry is None:
             entry = self.tape.entries[whole] = self._entry(whole, args, kwargs or {}, operands)
-        call, program, _ = entry
-        if program is None or call.is_view:
-            return self._unusual(entry, args, kwargs or {}, operands)
-        outputs = self.add(program, operands)
-        return outputs[0] if call.container is None else call.result(outputs)
+        if entry.usual:
+            return self.add(entry.usual, operands, sys._getframe(1))[0]
+        return self._unusual(entry, args, kwargs or {}, operands)
 
     def outside_mode(self, op: Op, args: Any, kwargs: Any) -> Any:
         """For a lazy tensor in a function that looks for subclasses itself, or in an op that is not recorded."""
@@ -125,7 +122,8 @@ class Recorder(TorchFunctionMode):
             else:
                 raise Unrecordable
 
-    def add(self, program: Program, operands: list[Any]) -> list[Lazy]:
+    def add(self, program: Program, operands: list[Any], frame: Any) -> list[Lazy]:
+        """`frame` is the caller's, or one inside that."""
         inputs: list[Value] = []
         for operand in operands:
             if type(operand) is Lazy:
@@ -133,14 +131,12 @@ class Recorder(TorchFunctionMode):
                 inputs.append(operand._value)
             else:
                 inputs.append(self._held(operand))
-        frame: Any = sys._getframe(2)
-        while _is_library(frame.f_code.co_filename) and frame.f_back:
-            frame = frame.f_back
-        node, tape = Node(program, inputs, self.worker.item, (frame.f_code, frame.f_lineno)), self.tape
+        node, tape = Node(program, tuple(inputs), self.worker.item, frame), self.tape
         tape.pending.append(node)
-        outputs = []
-        for number, meta in enumerate(program.metas):
-            outputs.append(lazy := new_lazy((node, number), meta))
+        outputs: list[Lazy] = []
+        for meta in program.metas:
+            lazy = new_lazy((node, len(outputs)), meta)
+            outputs.append(lazy)
             tape.lazies.append(weakref.ref(lazy))
         return outputs
 
@@ -170,7 +166,7 @@ class Recorder(TorchFunctionMode):
         call = catalog.find(op, args, kwargs, metas, call_state, constants)
         if call.kind is not Kind.DEFERRED:
             return Entry(call)
-        if all(owners) and (call.is_view or op in _REPEATABLE) and first_dim_index(call) is None:
+        if all(owners) and (call.is_view or op in _REPEATABLE) and call.first_entry is None:
             results = call([owner.batch.tensor for owner in owners if owner])
             self.tape.constants.update(map(storage_id, results))
             return Entry(call, known=list(map(Shared, results)))
@@ -179,7 +175,9 @@ class Recorder(TorchFunctionMode):
         return Entry(call, Program(steps, range(count, count + len(call.metas)), call.metas, signature))
 
     def _unusual(self, entry: Entry, args: Any, kwargs: Any, operands: list[Any]) -> Any:
-        call, program, known = entry
+        call, program, known = entry.call, entry.program, entry.known
+        if program and not call.is_view:
+            return call.result(self.add(program, operands, sys._getframe(2)))
         if call.kind is Kind.WRITES:
             return self._write(call, args, kwargs, operands)
         if call.kind is Kind.EAGER:
@@ -196,17 +194,25 @@ class Recorder(TorchFunctionMode):
         viewed = operands[alias or 0]
         if call.is_view and type(viewed) is torch.Tensor and not (viewed.requires_grad or self.is_tracing):
             return self.eager.run(call.op, args, kwargs)  # a real view costs less than a node
-        outputs = self.add(program, operands) if program else [self._known(shared) for shared in known or ()]
-        for number, (lazy, output) in enumerate(zip(outputs, call.outputs, strict=True)):
-            if output.alias is not None:
-                parent = operands[output.alias]
-                lazy._origin = Origin(parent, call, operands, number)
-                if type(parent) is Lazy:
-                    parent._views = parent._views or []
-                    parent._views.append(weakref.ref(lazy))
-                else:
-                    self.tape.views.setdefault(storage_id(parent), []).append(weakref.ref(lazy))
+        outputs = self.add(program, operands, sys._getframe(2)) if program else list(map(self._known, known or ()))
+        origin = None
+        for number, alias in enumerate(call.aliases):
+            if alias is None:
+                continue
+            if origin is None or origin.parent is not operands[alias]:
+                origin = Origin(operands[alias], call, operands)
+                views = self._views_of(origin.parent)
+            lazy = outputs[number]
+            lazy._origin, lazy._number = origin, number
+            views.append(weakref.ref(lazy))
         return call.result(outputs)
+
+    def _views_of(self, x: torch.Tensor) -> list[weakref.ref[Lazy]]:
+        if type(x) is not Lazy:
+            return self.tape.views.setdefault(storage_id(x), [])
+        if x._views is None:
+            x._views = []
+        return x._views
 
     def _known(self, shared: Shared) -> Lazy:
         lazy = new_lazy(shared.batch, shared.meta)
@@ -228,11 +234,6 @@ class Recorder(TorchFunctionMode):
                     return target
                 del self.tape.pending[count:]
         return self.eager.run(call.op, args, kwargs, [operands[n] for n in written(call)])
-
-
-@functools.cache
-def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES)
 
 
 def state() -> State:

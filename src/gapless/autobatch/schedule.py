@@ -21,7 +21,9 @@ def groups(nodes: list[Node]) -> Iterator[list[Node]]:
                 source.users.append(node)
                 missing += 1
                 depth = source.depth if source.depth > depth else depth
-        node.users, node.missing, node.depth = [], missing, depth + 1
+        node.users = []
+        node.missing = missing
+        node.depth = depth + 1
         signature = node.program.signature
         if signature not in signatures:
             signatures[signature], signature.left, signature.depth, signature.ready = None, 0, 0, []
@@ -51,6 +53,7 @@ def groups(nodes: list[Node]) -> Iterator[list[Node]]:
             for user in node.users:
                 user.missing -= 1
                 if not user.missing:
-                    user.program.signature.ready.append(user)
-                    touched[user.program.signature] = None
-            node.users = node.inputs = []  # type: ignore[assignment]
+                    waiting = user.program.signature
+                    waiting.ready.append(user)
+                    touched[waiting] = None
+            node.users = node.inputs = ()  # type: ignore[assignment]

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+_SEQUENCES = (list, tuple)
+
 
 def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, dict):
         tree = list(tree.values())
     elif isinstance(tree, slice):
         tree = (tree.start, tree.stop, tree.step)
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, _SEQUENCES):
         for branch in tree:
             yield from leaves(branch)
     else:
@@ -22,6 +24,6 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
         return {name: mapped(change, branch) for name, branch in tree.items()}
     if isinstance(tree, slice):
         return slice(*mapped(change, (tree.start, tree.stop, tree.step)))
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, _SEQUENCES):
         return getattr(type(tree), "_make", type(tree))([mapped(change, branch) for branch in tree])
     return change(tree)

@@ -4,6 +4,6 @@ Each result is checked against the shapes that the calls have alone. A rule rais
 """
 
 from . import layers, pointwise, shape  # noqa: F401  (imported to register their rules)
-from .table import RULES, Each, Group, Unbatchable, first_dim_index, promotes_differently, signature_of
+from .table import RULES, Each, Group, Unbatchable, signature_of
 
-__all__ = ["RULES", "Each", "Group", "Unbatchable", "first_dim_index", "promotes_differently", "signature_of"]
+__all__ = ["RULES", "Each", "Group", "Unbatchable", "signature_of"]

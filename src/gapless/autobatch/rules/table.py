@@ -69,16 +69,6 @@ def require_shared(*operands: Any) -> None:
     require(not any(isinstance(x, Each) for x in operands), "each call has its own weights")
 
 
-def first_dim_index(call: Call) -> int | None:
-    """Where `x[i]` or `x[i:j]` starts; None for any other call."""
-    if call.op is not torch.Tensor.__getitem__ or len(call.inputs) > 1 or not call.inputs[0].shape:
-        return None
-    index, length = call.args[1], call.inputs[0].shape[0]
-    if type(index) is int:
-        return index + length * (index < 0)
-    return index.indices(length)[0] if type(index) is slice and index.step is None else None
-
-
 def lifted_number(call: Call) -> int | float | None:
     """The number in `x * 0.5`, such as a length, which may differ from call to call."""
     if call.op in ARITHMETIC and len(call.args) == 2 and not call.kwargs and type(call.args[1]) in (int, float):
@@ -86,20 +76,10 @@ def lifted_number(call: Call) -> int | float | None:
     return None
 
 
-def promotes_differently(call: Call) -> bool:
-    """A tensor of no dims yields to the dtype of one that has dims. In a batch it would have one itself."""
-    scalars, others = ({meta.dtype for meta in call.inputs if bool(meta.shape) == has} for has in (False, True))
-    return any(
-        a != b and a.is_floating_point == b.is_floating_point and torch.bool not in (a, b)
-        for a in scalars
-        for b in others
-    )
-
-
 def signature_of(call: Call) -> Hashable:
     """All of a call but its sizes, and the constants that mostly follow from them."""
     constants: Hashable = call.constants
-    if first_dim_index(call) is not None or lifted_number(call) is not None or call.op in RESHAPES:
+    if call.first_entry is not None or lifted_number(call) is not None or call.op in RESHAPES:
         constants = None
     operands = tuple((len(meta.shape), meta.dtype, meta.device) for meta in call.inputs)
     outputs = tuple((len(meta.shape), meta.dtype, meta.requires_grad) for meta in call.metas)
