@@ -74,6 +74,30 @@ def test_other_weights_and_modes(name, shared):
     assert_same_function(fused(theirs, *edges), e3nn_convolution(theirs, *edges), inputs)
 
 
+@pytest.mark.parametrize(
+    "x, y, keep, shared",
+    [
+        ("1x0e+2x1o", "0e+1o", "0e+1o", False),
+        ("203x2e", "2e", "2e+4e", False),  # several passes over the channels, the last with a part of a vector
+        ("64x1o+7x3o", "1o", "2e", True),
+    ],
+)
+def test_any_count_of_channels(threads, monkeypatch, x, y, keep, shared):
+    ours, theirs = channelwise(x, y, keep, shared)
+    inputs, *edges = graph(ours, 4, 70)
+    threads(3)
+    for copies in (0, 99):
+        monkeypatch.setattr(cpu, "_COPIES", copies)
+        assert_same_function(fused(ours, *edges), e3nn_convolution(theirs, *edges), inputs, order=2)
+
+
+def test_channels_with_no_weights_and_parts_of_x_that_no_path_reads():
+    with quick_e3nn():
+        theirs = o3.TensorProduct("5x0e+9x1o+4x2e", "1o", "9x1e+3x0e+9x0e", [(1, 0, n, "uvu", False) for n in (0, 2)])
+    inputs, *edges = graph(theirs, 5, 60)
+    assert_same_function(fused(theirs, *edges), e3nn_convolution(theirs, *edges), inputs, order=2)
+
+
 @on_every_backend
 def test_no_weights():
     with quick_e3nn():

@@ -12,9 +12,12 @@ from ....jit import Kernel, current_target
 from ...devices import host_tensor
 from ...memory import new_result, unit_stride
 from ..plan import RECEIVER, SAMPLE, SENDER, SHARED, Contraction, Edges
+from . import nodes
+from .batched import BATCH
+from .convolution import convolution
 from .edges import sorted_edges
 from .program import contraction as contraction_kernel
-from .schedule import Schedule, Settings
+from .schedule import Schedule, Settings, fits
 
 BUDGET = 6000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement
 _EDGE_BATCH, _MATRIX_BATCH = 8, 48
@@ -28,10 +31,16 @@ class _Plan:
             path.mixed and contraction.operands[path.factors[-2].source or 0].rows == SHARED
             for path in contraction.paths
         )
-        self.batch = _EDGE_BATCH if held else _MATRIX_BATCH if shared else 1
-        lanes = current_target().vector_bytes // dtype.itemsize
-        schedule = Schedule(contraction, Settings(lanes, held, self.batch, budget))
-        self.code: Kernel = contraction_kernel(schedule, dtype)
+        self.lanes = lanes = current_target().vector_bytes // dtype.itemsize
+        self.recast = nodes.Recast(contraction, {}, {})
+        if held and nodes.is_channelwise(contraction, held) and fits(contraction, budget):
+            self.batch, self.recast = BATCH, nodes.recast(contraction, held, lanes)
+            schedule = Schedule(self.recast.contraction, Settings(lanes, held, self.batch, budget, True))
+            self.code: Kernel = convolution(schedule, dtype)
+        else:
+            self.batch = _EDGE_BATCH if held else _MATRIX_BATCH if shared else 1
+            schedule = Schedule(contraction, Settings(lanes, held, self.batch, budget))
+            self.code = contraction_kernel(schedule, dtype)
         self.tables = schedule.tables.arguments(dtype)
         self.covered = [schedule.covers(n) for n in range(len(contraction.results))]
         self.copied = [result.rows not in (SAMPLE, held) for result in contraction.results]
@@ -87,6 +96,8 @@ def _launch(
         arguments["bounds"] = host_tensor(np.arange(tasks + 1) * samples // tasks)
     else:
         arguments |= sorted_edges(*(edges if held == SENDER else edges[::-1]), counts[SENDER], tasks)
+    contraction, moved, returned = plan.recast
+    operands = [nodes.to_kernel(x, moved[n], plan.lanes) if n in moved else x for n, x in enumerate(operands)]
     for n, x in enumerate(operands):
         arguments |= {f"operand{n}": x, f"stride{n}": x.stride(0)}
     results = []
@@ -96,5 +107,8 @@ def _launch(
         if plan.copied[n] or not plan.covered[n]:
             results[-1].zero_()
         arguments |= {f"result{n}": results[-1], f"copy{n}": math.prod(shape)}
-    plan.code.launch(tasks, plan.work * samples, samples=samples, **arguments)
-    return [x.sum(0) if copied and tasks > 1 else x for x, copied in zip(results, plan.copied, strict=True)]
+    plan.code.launch(tasks, plan.work * samples, **arguments)
+    return [
+        nodes.from_kernel(x, returned[n]) if n in returned else x.sum(0) if plan.copied[n] and tasks > 1 else x
+        for n, x in enumerate(results)
+    ]

@@ -19,6 +19,7 @@ from ....jit import (
     round_up,
 )
 from ..plan import RECEIVER, SAMPLE, SENDER, SHARED
+from .edges import Sorted
 from .immediates import Use, with_immediates
 from .mixing import Batch, Mixer
 from .schedule import Place, Schedule, Step, inner_terms
@@ -29,7 +30,7 @@ _MOST_PREFETCHED = 8192  # bytes: a longer block is a stream of its own
 _RUN = 127  # edges times repeats, about, that are summed in the working precision
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     number: Index  # in its batch
     rows: dict[str, Index]  # of each kind of operand
     ahead: Index = 0  # the sample that takes its place in the next batch
@@ -37,31 +38,25 @@ class _Sample(NamedTuple):
 
 @described_kernel
 def contraction(k: Builder, schedule: Schedule, dtype: torch.dtype) -> None:
-    """A task is a run of samples or of nodes. What several tasks add to has a copy for each, so nothing is atomic."""
-    held, batch = schedule.settings.held, schedule.settings.batch
-    bounds = k.pointer("bounds", torch.int64)
-    starts = k.pointer("starts", torch.int64) if held else None
-    program = _Program(k, schedule, dtype)
-    with k.tasks() as task:
-        program.task = task
-        for _ in program.holding(SHARED, 0):
-            if held and starts:
-                with k.loop(bounds[task], bounds[task + 1]) as node:
-                    program.sum_edges(held, node, starts[node], starts[node + 1])
-            else:
-                with k.blocks(bounds[task], bounds[task + 1], batch) as (first, count):
-                    program.run(first, count)
+    Program(k, schedule, dtype).write()
 
 
-class _Program:
+class Program:
     task: Value
 
     def __init__(self, k: Builder, schedule: Schedule, dtype: torch.dtype) -> None:
         self._k, self._schedule, self._lanes, self._rows = k, schedule, k.lanes(dtype), dict[str, Index]()
         description, self._held = schedule.contraction, schedule.settings.held
         if self._held:
-            self._order, self._others = k.pointer("order", torch.int64), k.pointer("others", torch.int64)
-        self._last = k.integer("samples") - 1
+            edges = Sorted(k)
+            self._bounds, self._starts, self._order, self._others = (
+                edges.bounds,
+                edges.starts,
+                edges.order,
+                edges.others,
+            )
+        else:
+            self._bounds = k.pointer("bounds", torch.int64)
         self._operands = [
             Matrix(k.pointer(f"operand{n}", dtype), k.integer(f"stride{n}")) for n in range(len(description.operands))
         ]
@@ -74,10 +69,22 @@ class _Program:
         self._spare = k.scratch(dtype, max((len(path.terms.coefficients) for path in paths), default=0))
         self._mixer = Mixer(k, dtype, paths, schedule.settings.batch)
 
+    def write(self) -> None:
+        """A task is a run of samples or of nodes. What several tasks add to has a copy for each: nothing is atomic."""
+        k, held, bounds = self._k, self._held, self._bounds
+        with k.tasks() as self.task:
+            for _ in self.holding(SHARED, 0):
+                if held:
+                    with k.loop(bounds[self.task], bounds[self.task + 1]) as node:
+                        self.sum_edges(held, node, self._starts[node], self._starts[node + 1])
+                else:
+                    with k.blocks(bounds[self.task], bounds[self.task + 1], self._schedule.settings.batch) as batch:
+                        self.run(*batch)
+
     def holding(self, kind: str, row: Index) -> Iterator[None]:
         """Keeps open the blocks of one row."""
         self._rows[kind] = row
-        places, sample = [place for place in self._schedule.places if place.rows == kind], _Sample(0, self._rows)
+        places, sample = [place for place in self._schedule.places if place.rows == kind], Sample(0, self._rows)
         for place in places:
             self._open(place, sample)
         yield
@@ -131,7 +138,7 @@ class _Program:
                     with k.when(single.differs(0)):
                         self._apply(number, sample, repeat, stale)
             else:
-                *_, matrix, target = self._uses(number, _Sample(0, self._rows | {SAMPLE: first}), repeat)
+                *_, matrix, target = self._uses(number, Sample(0, self._rows | {SAMPLE: first}), repeat)
                 batch = Batch(count, *map(self._sample_stride, targets))
                 self._mixer.transpose(step.path, matrix)
                 self._mixer.pull(step.path, target, batch)
@@ -143,15 +150,15 @@ class _Program:
             for place in closed:
                 self._close(place, sample)
 
-    def _samples(self, first: Value, count: Value) -> Iterator[_Sample]:
+    def _samples(self, first: Value, count: Value) -> Iterator[Sample]:
         with self._k.loop(0, count) as n:
             at = first + n
             if self._held:
                 other = RECEIVER if self._held == SENDER else SENDER
-                ahead = self._order[minimum(at + count, self._last)]
-                yield _Sample(n, self._rows | {SAMPLE: self._order[at], other: self._others[at]}, ahead)
+                ahead = self._order[at + self._schedule.settings.batch]
+                yield Sample(n, self._rows | {SAMPLE: self._order[at], other: self._others[at]}, ahead)
             else:
-                yield _Sample(n, self._rows | {SAMPLE: at}, at + count)
+                yield Sample(n, self._rows | {SAMPLE: at}, at + count)
 
     def _memory(self, place: Place, row: Index) -> Pointer:
         if not place.is_result:
@@ -170,13 +177,13 @@ class _Program:
             return (self._results[place.number][0] if place.is_result else self._operands[place.number]).row
         return place.per_sample if place else 0
 
-    def _view(self, place: Place, sample: _Sample, repeat: Index = 0) -> Matrix:
+    def _view(self, place: Place, sample: Sample, repeat: Index = 0) -> Matrix:
         component, stride = self._strides(place)
         if place.is_direct:
             return Matrix(self._memory(place, sample.rows[place.rows]) + repeat * stride, component)
         return Matrix(self._slots + (place.slot + sample.number * place.per_sample + repeat * stride), component)
 
-    def _open(self, place: Place, sample: _Sample) -> None:
+    def _open(self, place: Place, sample: Sample) -> None:
         k, shape = self._k, place.shape
         if place.is_result and not place.is_replaced and not (place.is_direct and place.is_added):
             component, repeat = self._strides(place)
@@ -191,12 +198,12 @@ class _Program:
             with k.loop(0, span, CACHE_LINE // ahead.dtype.itemsize, unroll=4) as at:
                 ahead.prefetch(at, level=2)
 
-    def _close(self, place: Place, sample: _Sample) -> None:
+    def _close(self, place: Place, sample: Sample) -> None:
         if place.is_result and not place.is_direct:
             block, slot = self._memory(place, sample.rows[place.rows]), self._view(place, sample).data
             copy_out(self._k, block, slot, place.shape, place.is_added)
 
-    def _apply(self, number: int, sample: _Sample, repeat: Index, stale: Variable | None = None) -> None:
+    def _apply(self, number: int, sample: Sample, repeat: Index, stale: Variable | None = None) -> None:
         """One path, for one sample and one repeat. A matrix is transposed anew unless `stale` is false."""
         step, uses = self._schedule.steps[number], self._uses(number, sample, repeat)
         if not step.path.mixed:
@@ -210,7 +217,7 @@ class _Program:
         self._contract(step, (*inner, self._mixer.stand_in(step.path, 0)))
         self._mixer.push(step.path, matrix, target, None)
 
-    def _uses(self, number: int, sample: _Sample, repeat: Index) -> tuple[Use, ...]:
+    def _uses(self, number: int, sample: Sample, repeat: Index) -> tuple[Use, ...]:
         step, uses = self._schedule.steps[number], list[Use]()
         for (block, _, _), source, result in zip(step.path.factors, step.sources, step.results, strict=True):
             views = (self._view(place, sample, repeat) if place else None for place in (source, result))

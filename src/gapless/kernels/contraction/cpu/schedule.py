@@ -1,6 +1,7 @@
 """Where each block lives while a kernel works on it, when it moves, and how each path holds its coefficients."""
 
 import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,7 @@ class Settings(NamedTuple):
     held: str | None  # the kind of node that edges are sorted by: its blocks stay in scratch memory
     batch: int  # samples that go through each path together
     budget: int  # of FMAs in straight-line code
+    is_recast: bool = False  # for the channel-wise convolution's kernel, where a path takes the whole batch at once
 
 
 @dataclass(eq=False)
@@ -57,7 +59,7 @@ class Schedule:
     def __init__(self, contraction: Contraction, settings: Settings) -> None:
         self.contraction, self.settings, self.tables = contraction, settings, Tables()
         self._places: dict[tuple[bool, int, int, Shape], Place] = {}
-        unrolled = _unrolled(contraction.paths, settings.budget)
+        unrolled = _unrolled(contraction.paths, math.inf if settings.is_recast else settings.budget)
         self.steps = [self._step(n, path, unrolled) for n, path in enumerate(contraction.paths)]
         self.places = sorted(self._places.values(), key=lambda place: place.steps[-1])  # the order of closing
         self._settle_results()
@@ -103,6 +105,7 @@ class Schedule:
         is_matrix, is_scalar = bool(block.mixed and block.channel), not shape.channel
         direct = is_matrix or shape.is_staged_form(self.settings.lanes) or (is_scalar and not is_result)
         rows = (self.contraction.results if is_result else self.contraction.operands)[number].rows
+        direct |= self.settings.is_recast and shape.channel == 1 and rows not in (SHARED, self.settings.held)
         place = Place(number, is_result, rows, block.offset, shape, direct)
         place = self._places.setdefault((is_result, number, block.offset, shape), place)
         place.steps.append(step)
@@ -121,6 +124,7 @@ class Schedule:
                 place.is_direct &= len(same) == 1 or starts_zero
                 place.is_added = starts_zero or place is not same[0]
                 whole = (step.path.repeats == 1 or place.shape.repeat > 0) and not step.skipped
+                whole &= bool(place.shape.channel) or not self.settings.is_recast
                 place.is_replaced = whole and self.is_brief(place) and not (place.is_direct and starts_zero)
 
     def _allocate(self) -> int:
@@ -135,7 +139,7 @@ class Schedule:
             if not self.is_brief(place):
                 place.slot, end = end, end + size
                 continue
-            if first != last or self.steps[first].shares_matrix:
+            if first != last or self.steps[first].shares_matrix or self.settings.is_recast:
                 place.per_sample, size = size, size * self.settings.batch
             found = next((entry for entry in free[size] if entry[1] < first), None)
             if found:
@@ -150,7 +154,12 @@ def _code_key(path: Path) -> tuple[Terms, int, tuple[bool, ...]]:
     return inner_terms(path), path.channels, tuple(inner_wanted(path))
 
 
-def _unrolled(paths: tuple[Path, ...], budget: int) -> set[object]:
+def fits(contraction: Contraction, budget: int) -> bool:
+    """Whether all paths get immediates."""
+    return _unrolled(contraction.paths, budget) == set(map(_code_key, contraction.paths))
+
+
+def _unrolled(paths: tuple[Path, ...], budget: float) -> set[object]:
     """The paths that get immediates: the shortest, which gain the most, until the budget is spent."""
     sizes = {key: len(key[0].coefficients) * sum(key[2]) for key in map(_code_key, paths)}
     ordered = sorted(sizes, key=sizes.__getitem__)
