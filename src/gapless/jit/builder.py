@@ -11,6 +11,7 @@ import torch
 from llvmlite import ir
 
 from ..dtypes import compute_dtype
+from .compiler import TIDY
 from .pointer import Pointer
 from .target import Target
 from .values import Index, Operand, Value, Variable, ir_type, maximum, minimum
@@ -38,6 +39,7 @@ class Builder:
         self.module.triple = target.triple
         self.arguments: list[Argument] = []
         self.scratch_bytes = 0
+        self.is_tidy = False  # a kernel that hoists and shares its own values sets this, to compile in half the time
         self._routines: dict[object, ir.Function] = {}
         self.ir = self._begin(name, [_ADDRESS])
         self._block = Pointer(self, self.ir.function.args[0], torch.int64)
@@ -45,7 +47,7 @@ class Builder:
 
     def finish(self) -> str:
         self.ir.ret_void()
-        return str(self.module)
+        return TIDY * self.is_tidy + str(self.module)
 
     # Arguments and memory
 
@@ -130,7 +132,7 @@ class Builder:
     @contextmanager
     def loop(self, start: Index, stop: Index, step: Index = 1, unroll: int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step):`, for a positive step."""
-        counter, limit = self.variable(start), self.variable(stop)
+        counter, limit = self.variable(start), stop.get() if isinstance(stop, Variable) else stop
         with self.repeat(lambda: counter < limit, unroll):
             index = counter.get()
             yield index

@@ -15,6 +15,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 _PIPELINE = "O2, no vectoriser"  # part of the cache key: change it together with `_optimised`
+_FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "loop_unroll", "instruction_combine")
+TIDY = "; needs few passes\n"  # the first line of a module that does
 _engines: list[llvm.ExecutionEngine] = []  # an engine owns its code, and kernels live as long as the process
 
 
@@ -62,7 +64,13 @@ def _optimised(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    if source.startswith(TIDY):
+        manager = llvm.create_new_module_pass_manager()
+        for name in _FEW_PASSES:
+            getattr(manager, f"add_{name}_pass")()
+    else:
+        manager = passes.getModulePassManager()
+    manager.run(module, passes)
     return module
 
 

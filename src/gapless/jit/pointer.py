@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -18,13 +19,22 @@ if TYPE_CHECKING:
 class Pointer:
     """The address of elements of one dtype. Halves become fp32 on a load and are rounded on a store."""
 
-    def __init__(self, k: Builder, address: ir.Value, dtype: torch.dtype) -> None:
-        self.k, self.ir, self.dtype = k, address, dtype
+    def __init__(self, k: Builder, address: ir.Value, dtype: torch.dtype, offset: int = 0) -> None:
+        self.k, self.dtype, self._base, self._offset = k, dtype, address, offset
         self._stored = torch.int16 if dtype in HALVES else dtype
 
+    @property
+    def ir(self) -> ir.Value:
+        return self._moved(self._offset) if self._offset else self._base
+
     def __add__(self, elements: Index) -> Pointer:
-        index = self.k.value(elements, torch.int64).ir
-        return Pointer(self.k, self.k.ir.gep(self.ir, [index], source_etype=ELEMENTS[self._stored]), self.dtype)
+        """Constants are gathered until the address is used, which halves the IR of unrolled code."""
+        if isinstance(elements, Value):
+            return Pointer(self.k, self._moved(elements), self.dtype, self._offset)
+        return Pointer(self.k, self._base, self.dtype, self._offset + operator.index(elements))
+
+    def _moved(self, elements: Index) -> Any:
+        return self.k.ir.gep(self._base, [self.k.value(elements, torch.int64).ir], source_etype=ELEMENTS[self._stored])
 
     def __getitem__(self, at: Index) -> Value:
         return self._read(at, None, None)
@@ -103,8 +113,15 @@ class Matrix(NamedTuple):
 
     def at(self, i: Index, j: Index = 0) -> Matrix:
         """The view that starts at row `i` and column `j`."""
-        return Matrix(self.data + (i * self.row + j * self.column), self.row, self.column)
+        return Matrix(self.data + _times(i, self.row) + _times(j, self.column), self.row, self.column)
 
     @property
     def T(self) -> Matrix:
         return Matrix(self.data, self.column, self.row)
+
+
+def _times(index: Index, stride: Index) -> Index:
+    for constant, other in ((index, stride), (stride, index)):
+        if isinstance(constant, int) and constant in (0, 1):
+            return other if constant else 0
+    return index * stride

@@ -13,10 +13,10 @@ from ...devices import host_tensor
 from ...memory import new_result, unit_stride
 from ..plan import RECEIVER, SAMPLE, SENDER, SHARED, Contraction, Edges
 from . import nodes
-from .batched import BATCH
 from .convolution import convolution
 from .edges import sorted_edges
 from .program import contraction as contraction_kernel
+from .rows import BATCH
 from .schedule import Schedule, Settings, fits
 
 BUDGET = 6000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement

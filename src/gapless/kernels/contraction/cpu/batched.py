@@ -1,219 +1,243 @@
-"""One channel-wise path on a batch of a node's edges. The coefficients meet whatever changes least."""
+"""Channel-wise paths on a batch of a node's edges. The coefficients meet whatever changes least."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ....jit import CACHE_LINE, Builder, Index, Matrix, Pointer, Value, Variable, round_up, routine
-from ..plan import Terms, Tree
-from .immediates import Strip, Use, add_product, branches
+from ....jit import Builder, Index, Matrix, Pointer, Value, round_up, routine
+from ..plan import Terms
+from .immediates import add_product
+from .rows import BATCH, Prefetcher, Rows
 
-BATCH = 8  # edges. With more, their rows evict each other from L1, and the kernel is slower
 _MOST_STRIPS = 4  # side by side
+Picks = tuple[int, ...]  # a component of each of an edge's vector factors
 
 
-class Stream(NamedTuple):
-    """The row of an operand that has one for each edge, and where a block starts in it."""
+class Wiring(NamedTuple):
+    """For each of an edge's factors, the vectors first and the scalars last: the number of its source and result."""
 
-    size: int
-    offset: Index
-
-
-class Rows(NamedTuple):
-    """A block for each edge of the batch: the one at `stride` times the edge's entry in `table`, or its number."""
-
-    matrix: Matrix
-    stride: Index = 0
-    table: Pointer | None = None
-    is_padded: bool = True  # to whole vectors
-    stream: Stream | None = None  # if this path is the one to prefetch it
-
-    def of(self, edge: Index) -> Matrix:
-        if isinstance(self.stride, int) and not self.stride:
-            return self.matrix
-        return self.matrix._replace(data=self.matrix.data + (self.table[edge] if self.table else edge) * self.stride)
-
-    def at(self, channel: Index) -> "Rows":
-        stream = self.stream and Stream(self.stream.size, self.stream.offset + channel)
-        return self._replace(matrix=self.matrix.at(0, channel), stream=stream)
+    sources: tuple[int | None, ...]
+    results: tuple[int | None, ...]
 
 
-class _Prefetcher:
-    """Fetches as much of later edges' rows as the loop uses of this batch's, but one whole row after the other.
+class Bundle(NamedTuple):
+    """Paths that differ only in their operands, as the product rule gives them. They share their loads and sums.
 
-    In the order of their use, the lines of a batch's rows would alternate, which makes long rows a third slower.
+    The values of scalars have a row for each component, with the edges along it. Their results are sums of vectors.
     """
 
-    def __init__(self, k: Builder, rows: Rows, count: Value, channels: int) -> None:
-        assert rows.stream
-        self._k, self._rows, self._channels, (self._size, self._offset) = k, rows, channels, rows.stream
-        done = count * self._offset
-        self._edge, self._at = k.variable(done // self._size + BATCH), k.variable(done % self._size)
-        self._start = k.variable(self._row())
+    paths: tuple[Wiring, ...]
+    sources: tuple[Rows, ...]
+    results: tuple[Rows, ...]
+    adds: tuple[bool, ...]  # whether a result is added to, rather than replaced
+    dims: tuple[int, ...]  # of the edge's factors
 
-    def _row(self) -> Value:
-        return self._rows.table[self._edge] * self._rows.stride - self._offset  # type: ignore[index]
+    def vector_sources(self) -> list[int]:
+        return sorted({n for path in self.paths for n in path.sources[:-1] if n is not None})
 
-    def advance(self) -> None:
-        data = self._rows.matrix.data + (self._start + self._at)
-        for at in range(0, self._channels, CACHE_LINE // data.dtype.itemsize):
-            data.prefetch(at, level=2)
-        self._at.set(self._at + self._channels)
-        with self._k.when(self._at >= self._size):
-            self._at.set(self._at - self._size)
-            self._edge.set(self._edge + 1)
-            self._start.set(self._row())
+    def at(self, channel: Index) -> "Bundle":
+        moved = self.vector_sources(), {n for path in self.paths for n in path.results[:-1]}
+        sources, results = (
+            tuple(rows.at(channel) if n in among else rows for n, rows in enumerate(side))
+            for side, among in zip((self.sources, self.results), moved, strict=True)
+        )
+        return self._replace(sources=sources, results=results)
 
 
-class Spread(NamedTuple):
-    """A factor over the batch. Scalars' values have a row for each component, with the edges along it."""
-
-    source: Rows | None
-    result: Rows | None
-    dim: int
-    is_vector: bool
-    add: bool
+def spare_size(k: Builder, terms: Terms, paths: int, dtype: torch.dtype) -> int:
+    """What `sum_over_edges` and `for_each_edge` need."""
+    folded = paths * len(terms.coefficients) * round_up(BATCH, k.lanes(dtype))
+    return max(folded, k.target.l1_bytes // (4 * dtype.itemsize))
 
 
 def _pieces(k: Builder, channels: int, size: int) -> Iterator[tuple[Index, int]]:
-    if channels >= size:
-        with k.loop(0, channels - channels % size, size) as at:
+    whole = channels - channels % size
+    if whole > size:
+        with k.loop(0, whole, size) as at:
             yield at, size
+    elif whole:
+        yield 0, size
     if channels % size:
-        yield channels - channels % size, channels % size
+        yield whole, channels % size
 
 
-def _order(factors: tuple[Spread, ...], held: int) -> tuple[list[int], int]:
-    """The vector factors but the held one, those with one component first; and the scalars."""
-    others = [n for n, factor in enumerate(factors) if factor.is_vector and n != held]
-    scalars = next(n for n, factor in enumerate(factors) if not factor.is_vector)
-    return sorted(others, key=lambda n: (factors[n].dim > 1, factors[n].result is None)), scalars
+def _grouped(terms: Terms, by: int) -> dict[Picks, dict[int, dict[int, float]]]:
+    """Of terms whose last two factors are the scalars and the held one: by the picks of the others, then of `by`."""
+    found: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(float)))
+    for *picks, coefficient in sorted(zip(*terms.picks, terms.coefficients, strict=True)):
+        found[tuple(picks[:-2])][picks[by]][picks[-3 - by]] += coefficient
+    return found
+
+
+def _combined(weights: dict[int, float], vector: Any) -> Value:
+    total = None
+    for pick, coefficient in weights.items():
+        total = add_product(total, vector(pick), coefficient)
+    return total  # type: ignore[return-value]
+
+
+class _Loads:
+    """One vector of channels of one edge's sources. Each is read once."""
+
+    def __init__(self, bundle: Bundle, blocks: dict[int, Matrix], at: Index, count: int | None) -> None:
+        self._bundle, self._count, self._loaded = bundle, count, dict[tuple[int, int], Value]()
+        self._blocks = {n: block.at(0, at) for n, block in blocks.items()}
+
+    def factors(self, path: Wiring, picks: Picks, but: int = -1) -> list[Value]:
+        keys: Any = [key for n, key in enumerate(zip(path.sources, picks, strict=False)) if n != but]
+        for n, c in keys:
+            if (n, c) not in self._loaded:
+                count = None if self._bundle.sources[n].is_padded else self._count
+                self._loaded[n, c] = self._blocks[n].at(c).data.load(0, count)
+        return [self._loaded[key] for key in keys]
+
+
+def _sum_of_products(k: Builder, products: Sequence[list[Value]], dtype: torch.dtype, total: Any = None) -> Value:
+    for *first, last in (factors or [k.vector(1, dtype)] for factors in products):
+        total = add_product(total, functools.reduce(operator.mul, first) if first else None, last)
+    return total
 
 
 @routine
 def sum_over_edges(
-    k: Builder, factors: tuple[Spread, ...], held: int, terms: Terms, channels: int, count: Value, spare: Pointer
+    k: Builder, bundle: Bundle, held: Matrix, terms: Terms, channels: int, count: Value, spare: Pointer
 ) -> None:
-    """The held node's result. Edges are the inner loop, so its sums stay in registers.
+    """Adds to the held node's result. Edges are the inner loop, so its sums stay in registers.
 
-    The coefficients first meet the scalars, with the edges along the lanes. `spare` has a row for every term.
+    The coefficients first meet the scalars, with the edges along the lanes.
     """
-    (others, scalars), lanes, dtype = _order(factors, held), k.lanes(spare.dtype), spare.dtype
-    tree, result, values = terms.nested([*others, held, scalars]), factors[held].result, factors[scalars].source
-    assert result and values
-    leaves = branches(tree, len(others) + 1)
-    folded = {id(leaf): spare + n * values.matrix.row for n, leaf in enumerate(leaves)}
-    with k.loop(0, count, lanes) as edge:
-        for leaf in leaves:
-            total = None
-            for pick, coefficient in leaf.items():
-                total = add_product(total, values.matrix.at(pick).data.load(edge), coefficient)
-            folded[id(leaf)].store(edge, total)  # type: ignore[arg-type]
-    dim, vectors = factors[held].dim, -(-channels // lanes)
-    most = max(min((k.target.registers - 2) // (dim + 2), _MOST_STRIPS), 1)
+    rows, lanes, dtype = _grouped(terms, -1), k.lanes(spare.dtype), spare.dtype
+    by_scalars: dict[Any, list[Wiring]] = defaultdict(list)
+    for path in bundle.paths:
+        by_scalars[path.sources[-1]].append(path)
+    keys = [(n, picks, c) for n in by_scalars for picks, row in rows.items() for c in row]
+    places = {key: at * round_up(BATCH, lanes) for at, key in enumerate(keys)}
+    for edge, _ in _pieces(k, round_up(BATCH, lanes), lanes):
+        for n in by_scalars:
+            load = functools.cache(lambda c, n=n, at=edge: bundle.sources[n].matrix.at(c, at).data.load())
+            for picks, c in ((picks, c) for picks, row in rows.items() for c in row):
+                (spare + edge).store(places[n, picks, c], _combined(rows[picks][c], load))
+    components, vectors = sorted(set(terms.picks[-1])), -(-channels // lanes)
+    most = max(min((k.target.registers - 2) // (len(components) + 2), _MOST_STRIPS), 1)
     for first, size in _pieces(k, channels, lanes * max(n for n in range(1, most + 1) if vectors % n == 0)):
-        strips = [(at, size - at if size - at < lanes else None) for at in range(0, size, lanes)]
-        sums = [[k.variable(k.vector(0, dtype)) for _ in strips] for _ in range(dim)]
-        sources = [factors[n].source.at(first) for n in others]  # type: ignore[union-attr]
-        prefetchers = [_Prefetcher(k, rows, count, size) for rows in sources if rows.stream]
+        strips = {at: size - at if size - at < lanes else None for at in range(0, size, lanes)}
+        sums = {(c, at): k.variable(k.vector(0, dtype)) for c in components for at in strips}
+        sources = {n: bundle.sources[n].at(first) for n in bundle.vector_sources()}
+        prefetchers = [Prefetcher(k, each, count, size) for each in sources.values() if each.stream]
         with k.loop(0, count) as edge:
             for prefetcher in prefetchers:
                 prefetcher.advance()
-            blocks = [(rows.of(edge), rows.is_padded) for rows in sources]
-            _add_edge(tree, blocks, strips, [None] * len(strips), sums, lambda leaf: folded[id(leaf)][edge])
-        for c, row in enumerate(sums):
-            cell = result.matrix.at(c, first).data
-            for (at, _), total in zip(strips, row, strict=True):
-                cell.store(at, cell.load(at) + total)
-
-
-def _add_edge(
-    tree: Tree,
-    blocks: list[tuple[Matrix, bool]],
-    strips: list[tuple[int, int | None]],
-    outer: list[Value | None],
-    sums: list[list[Variable]],
-    scalar: Callable[[Tree], Value],
-) -> None:
-    for pick, branch in tree.items():
-        if blocks:
-            row, is_padded = blocks[0][0].at(pick).data, blocks[0][1]
-            loaded = [row.load(at, None if is_padded else count) for at, count in strips]
-            products = [add_product(None, a, b) for a, b in zip(outer, loaded, strict=True)]
-            _add_edge(branch, blocks[1:], strips, products, sums, scalar)
-        else:
-            scale = scalar(branch).broadcast(sums[0][0].lanes)
-            for total, product in zip(sums[pick], outer, strict=True):
-                total.set(add_product(total.get(), product, scale))
-
-
-def spare_size(k: Builder, terms: Terms, dtype: torch.dtype) -> int:
-    """What `sum_over_edges` and `for_each_edge` need."""
-    return max(len(terms.coefficients) * round_up(BATCH, k.lanes(dtype)), k.target.l1_bytes // (4 * dtype.itemsize))
+            blocks, folded = {n: each.of(edge) for n, each in sources.items()}, spare + edge
+            loads = {at: _Loads(bundle, blocks, at, used) for at, used in strips.items()}
+            totals = {key: total.get() for key, total in sums.items()}
+            for picks, n in ((picks, n) for picks in rows for n in by_scalars):
+                products = {
+                    at: _sum_of_products(k, [each.factors(path, picks) for path in by_scalars[n]], dtype)
+                    for at, each in loads.items()
+                }
+                for c in rows[picks]:
+                    scale = k.vector(folded[places[n, picks, c]], dtype)
+                    totals |= {(c, at): add_product(totals[c, at], x, scale) for at, x in products.items()}
+            for key, total in sums.items():
+                total.set(totals[key])
+        block = held.at(0, first)
+        for (c, at), total in sums.items():
+            block.at(c).data.store(at, block.at(c).data.load(at) + total)
 
 
 def for_each_edge(
-    k: Builder, factors: tuple[Spread, ...], held: int, terms: Terms, channels: int, count: Value, spare: Pointer
+    k: Builder, bundle: Bundle, held: Matrix, terms: Terms, channels: int, count: Value, spare: Pointer
 ) -> None:
-    """The other results. The coefficients meet the held node's values once for the batch, and no edge sees them.
+    """The edges' results. The coefficients meet the held node's values once for the batch, and no edge sees them.
 
     Those sums take a quarter of L1 at most, so many channels go in several passes.
     """
-    lanes, source = k.lanes(spare.dtype), factors[held].source
-    assert source
-    rest = [n for n in range(len(factors)) if n != held]
-    picks = sorted(set(zip(*(terms.picks[n] for n in rest), strict=True)))
-    numbers = {each: n for n, each in enumerate(picks)}
-    targets = tuple(numbers[each] for each in zip(*(terms.picks[n] for n in rest), strict=True))
-    plain = Terms((1.0,) * len(picks), (*zip(*picks, strict=True), tuple(range(len(picks)))))
-    vectors = -(-channels // lanes)
-    most = max(k.target.l1_bytes // (4 * k.target.vector_bytes * len(picks)), 1)
-    width = lanes * -(-vectors // -(-vectors // most))
-    met = Matrix(spare, width)
-    for first, size in _pieces(k, channels, width):
-        _meet(k, met, source.matrix.at(0, first), Terms(terms.coefficients, (targets, terms.picks[held])), size)
-        own = [_from_channel(factors[n], first) if factors[n].is_vector else factors[n] for n in rest]
-        _each_edge(k, (*own, Spread(Rows(met), None, len(picks), True, False)), plain, size, count)
-
-
-def _from_channel(factor: Spread, first: Index) -> Spread:
-    return factor._replace(
-        source=factor.source and factor.source.at(first), result=factor.result and factor.result.at(first)
-    )
+    pattern = tuple((picks, tuple(row)) for picks, row in _grouped(terms, -2).items())
+    vectors = -(-channels // k.lanes(spare.dtype))
+    most = max(k.target.l1_bytes // (4 * k.target.vector_bytes * sum(len(row) for _, row in pattern)), 1)
+    met = Matrix(spare, k.lanes(spare.dtype) * -(-vectors // -(-vectors // most)))
+    for first, size in _pieces(k, channels, met.row):  # type: ignore[arg-type]
+        _meet(k, met, held.at(0, first), terms, size)
+        _each_edge(k, bundle.at(first), met, pattern, size, count)
 
 
 @routine
-def _meet(k: Builder, met: Matrix, values: Matrix, terms: Terms, channels: int) -> None:
+def _meet(k: Builder, met: Matrix, held: Matrix, terms: Terms, channels: int) -> None:
     with k.loop(0, channels, k.lanes(met.data.dtype)) as at:
-        loaded = {c: values.at(c, at).data.load() for c in sorted(set(terms.picks[1]))}
-        for row, leaf in terms.nested([0, 1]).items():
-            total = None
-            for pick, coefficient in leaf.items():
-                total = add_product(total, loaded[pick], coefficient)
-            met.at(row, at).data.store(0, total)  # type: ignore[arg-type]
+        target, source = met.at(0, at), held.at(0, at)
+        load = functools.cache(lambda c: source.at(c).data.load())
+        for n, weights in enumerate(weights for row in _grouped(terms, -2).values() for weights in row.values()):
+            target.at(n).data.store(0, _combined(weights, load))
+
+
+Pattern = tuple[tuple[Picks, tuple[int, ...]], ...]  # with the scalars' components: what each row of `met` is for
 
 
 @routine
-def _each_edge(k: Builder, factors: tuple[Spread, ...], terms: Terms, channels: int, count: Value) -> None:
-    others, scalars = _order(factors, len(factors) - 1)
-    order, dtype = [*others, scalars, len(factors) - 1], factors[-1].source.matrix.data.dtype  # type: ignore[union-attr]
-    tree, sums = terms.nested(order), factors[scalars].result
-    prefetchers = [_Prefetcher(k, rows, count, channels) for f in factors for rows in f[:2] if rows and rows.stream]
+def _each_edge(k: Builder, bundle: Bundle, met: Matrix, pattern: Pattern, channels: int, count: Value) -> None:
+    lanes, scalars = k.lanes(met.data.dtype), {path.results[-1] for path in bundle.paths} - {None}
+    prefetchers = [Prefetcher(k, rows, count, channels) for rows in bundle.sources + bundle.results if rows.stream]
     with k.loop(0, count) as edge:
         for prefetcher in prefetchers:
             prefetcher.advance()
-        uses = tuple(
-            Use(f.source and f.source.of(edge), f.result and f.result.of(edge), f.dim, f.is_vector, f.add, n)
-            for n, f in enumerate(factors)
-        )
-        cells = {(scalars, c): sums.of(edge).at(c).data for c in sorted(set(terms.picks[scalars]))} if sums else {}
+        sources, results = ([rows.of(edge) for rows in side] for side in (bundle.sources, bundle.results))
+        cells: Any = {(n, j): results[n].at(j).data for _, row in pattern for j in row for n in scalars}  # type: ignore[index]
         carried = {key: k.variable(cell.load()) for key, cell in cells.items()}
-        for at, size in _pieces(k, channels, k.lanes(dtype)):
-            tail = size if size < k.lanes(dtype) else None
-            counts = [[None if not rows or rows.is_padded else tail for rows in f[:2]] for f in factors]
-            strip = Strip(k, uses, order, at, carried, dtype, counts=counts, is_chained=True)
-            strip.visit(tree, 0, None, False)
-            strip.store()
+        for at, size in _pieces(k, channels, lanes):
+            strip = _Strip(k, bundle, sources, results, at, size if size < lanes else None)
+            totals = strip.run(met.at(0, at), pattern, {key: total.get() for key, total in carried.items()})
+            for key, total in carried.items():
+                total.set(totals[key])
         for key, cell in cells.items():
             cell.store(0, carried[key])
+
+
+class _Strip:
+    """One vector of channels of one edge."""
+
+    def __init__(
+        self, k: Builder, bundle: Bundle, sources: list[Matrix], results: list[Matrix], at: Index, count: int | None
+    ) -> None:
+        self._k, self._bundle, self._sources, self._count = k, bundle, sources, count
+        self._loads = _Loads(bundle, {n: sources[n] for n in bundle.vector_sources()}, at, count)
+        self._wanted = [(path, f, n) for path in bundle.paths for f, n in enumerate(path.results[:-1]) if n is not None]
+        self._results = {n: results[n].at(0, at) for _, _, n in self._wanted}
+
+    def run(self, met: Matrix, pattern: Pattern, totals: dict[Any, Value]) -> dict[Any, Value]:
+        """Writes the vectors' results, each as soon as it is whole. Returns the scalars' new `totals`."""
+        k, dtype, paths, sums = self._k, met.data.dtype, self._bundle.paths, dict[tuple[int, int], Value]()
+        last = {(n, picks[f]): picks for picks, _ in pattern for _, f, n in self._wanted}
+        scalar = functools.cache(lambda n, j: k.vector(self._sources[n].at(j).data[0], dtype))
+        for picks, row in pattern:
+            inner: dict[Any, Any] = dict.fromkeys(path.sources[-1] for path, _, _ in self._wanted)
+            outer = {
+                n: _sum_of_products(k, [self._loads.factors(p, picks) for p in paths if p.results[-1] == n], dtype)
+                for n in dict.fromkeys(path.results[-1] for path in paths)
+                if n is not None
+            }
+            for j in row:
+                vector, met = met.data.load(), met.at(1)
+                inner = {n: add_product(total, scalar(n, j), vector) for n, total in inner.items()}
+                totals |= {(n, j): add_product(totals[n, j], product, vector) for n, product in outer.items()}
+            products = defaultdict(list)
+            for path, f, n in self._wanted:
+                products[n, picks[f]].append([*self._loads.factors(path, picks, f), inner[path.sources[-1]]])
+            for key, each in products.items():
+                if last[key] == picks:
+                    self._store(*key, each, sums.get(key))
+                else:
+                    sums[key] = _sum_of_products(k, each, dtype, sums.get(key))
+        for n, c in {(n, c): None for _, f, n in self._wanted for c in range(self._bundle.dims[f])}:
+            if (n, c) not in last and not self._bundle.adds[n]:
+                self._store(n, c, [], k.vector(0, dtype))
+        return totals
+
+    def _store(self, n: int, c: int, products: list[list[Value]], total: Value | None) -> None:
+        cell, count = self._results[n].at(c).data, None if self._bundle.results[n].is_padded else self._count
+        if self._bundle.adds[n]:
+            total = add_product(total, None, cell.load(0, count))
+        cell.store(0, _sum_of_products(self._k, products, cell.dtype, total), count)

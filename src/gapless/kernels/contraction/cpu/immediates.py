@@ -3,8 +3,6 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-import torch
-
 from ....jit import Builder, Index, Matrix, Pointer, Value, Variable, fma, routine
 from ..plan import Terms, Tree
 
@@ -28,13 +26,13 @@ def with_immediates(k: Builder, uses: tuple[Use, ...], terms: Terms, width: int,
     """
     order = sorted(range(len(uses)), key=lambda n: (not uses[n].is_vector, uses[n].dim > 1, uses[n].result is None))
     tree, last, lanes = terms.nested(order), uses[order[-1]], k.lanes(spare.dtype)
-    folded: dict[int, Pointer] = {}
+    folded: dict[int, int] = {}
     if not last.is_vector and last.source and any(uses[n].result for n in order[:-1]):
-        for at, branch in enumerate(branches(tree, len(order) - 1)):
+        for at, branch in enumerate(_branches(tree, len(order) - 1)):
             total = None
             for pick, coefficient in branch.items():
                 total = add_product(total, last.source.at(pick).data[0], coefficient)
-            spare[at], folded[id(branch)] = total, spare + at  # type: ignore[assignment]
+            spare[at], folded[id(branch)] = total, at  # type: ignore[assignment]
     carried = {
         (n, c): k.variable(use.result.at(c).data.load() if use.add else k.vector(0, spare.dtype))
         for n, use in enumerate(uses)
@@ -42,31 +40,26 @@ def with_immediates(k: Builder, uses: tuple[Use, ...], terms: Terms, width: int,
         for c in range(use.dim)
     }
     with k.loop(0, width, lanes) as channel:
-        strip = Strip(k, uses, order, channel, carried, spare.dtype, folded)
+        strip = _Strip(k, uses, order, channel, carried, spare, folded)
         strip.visit(tree, 0, None, False)
         strip.store()
     for (n, c), total in carried.items():
         uses[n].result.at(c).data.store(0, total)  # type: ignore[union-attr]
 
 
-def branches(tree: Tree, depth: int) -> list[Tree]:
-    return [found for branch in tree.values() for found in branches(branch, depth - 1)] if depth else [tree]
+def _branches(tree: Tree, depth: int) -> list[Tree]:
+    return [found for branch in tree.values() for found in _branches(branch, depth - 1)] if depth else [tree]
 
 
 def add_product(total: Value | None, a: Value | None, b: Value | float) -> Any:
     """`total + a * b`, where None stands for a total of 0 and for an `a` of 1."""
     if a is None:
         return b if total is None else total + b
-    if isinstance(b, float) and b == 1:
-        return a if total is None else total + a
     return a * b if total is None else fma(a, b, total)
 
 
-class Strip:
-    """One vector of channels. `counts` has the lanes in use of each factor's source and result, if not all.
-
-    Scalars' sums are `carried`. With many terms a strip adds its own last, so that strips don't wait for each other.
-    """
+class _Strip:
+    """One vector of channels."""
 
     def __init__(
         self,
@@ -75,14 +68,11 @@ class Strip:
         order: list[int],
         at: Index,
         carried: dict[tuple[int, int], Variable],
-        dtype: torch.dtype,
-        folded: dict[int, Pointer] | None = None,
-        counts: list[list[int | None]] | None = None,
-        is_chained: bool = False,
+        spare: Pointer,
+        folded: dict[int, int],
     ) -> None:
         self._k, self._uses, self._order, self._carried = k, uses, order, carried
-        self._dtype, self._folded, self._is_chained = dtype, folded or {}, is_chained
-        self._counts = counts or [[None, None]] * len(uses)
+        self._spare, self._folded = spare, folded
         self._sources = [use.source and use.source.at(0, at if use.is_vector else 0) for use in uses]
         self._results = [use.result and use.result.at(0, at) for use in uses]
         self._loaded: dict[tuple[int, int], Value] = {}
@@ -106,29 +96,25 @@ class Strip:
             if summed:
                 total = add_product(total, self._value(n, pick), inner)
         if is_needed and not summed:
-            return self._k.vector(self._folded[id(tree)][0], self._dtype)
+            return self._k.vector(self._spare[self._folded[id(tree)]], self._spare.dtype)
         return total
 
     def store(self) -> None:
         for key, carried in self._carried.items():
-            if (total := self._sums[key]) is not None:
-                carried.set(total if self._is_chained else carried + total)
+            if (total := self._sums[key]) is not None:  # added last, so that strips don't wait for each other
+                carried.set(carried + total)
         for n, (use, result) in enumerate(zip(self._uses, self._results, strict=True)):
             for c in range(use.dim) if result and use.is_vector and use.twin == n else ():
                 if (total := self._sums[n, c]) is not None or not use.add:
-                    value = self._k.vector(0 if total is None else total, self._dtype)
-                    result.at(c).data.store(0, value, self._counts[n][1])  # type: ignore[union-attr]
+                    result.at(c).data.store(0, self._k.vector(0 if total is None else total, self._spare.dtype))  # type: ignore[union-attr]
 
     def _start(self, n: int, c: int) -> Value | None:
         if self._sums[n, c] is None and self._uses[n].add and self._uses[n].is_vector:
-            return self._results[n].at(c).data.load(0, self._counts[n][1])  # type: ignore[union-attr]
-        if self._sums[n, c] is None and self._is_chained and (n, c) in self._carried:
-            return self._carried[n, c].get()
+            return self._results[n].at(c).data.load()  # type: ignore[union-attr]
         return self._sums[n, c]
 
     def _value(self, n: int, c: int) -> Value:
         if (n, c) not in self._loaded:
             cell = self._sources[n].at(c).data  # type: ignore[union-attr]
-            found = cell.load(0, self._counts[n][0]) if self._uses[n].is_vector else cell[0]
-            self._loaded[n, c] = self._k.vector(found, cell.dtype)
+            self._loaded[n, c] = cell.load() if self._uses[n].is_vector else self._k.vector(cell[0], cell.dtype)
         return self._loaded[n, c]

@@ -3,6 +3,8 @@
 A node that edges reach in any order has its components put into rows of whole vectors once, not once for each edge.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -57,22 +59,22 @@ def is_channelwise(contraction: Contraction, held: str) -> bool:
 
 
 def recast(contraction: Contraction, held: str, lanes: int) -> Recast:
-    """Each path then has either the held node's result or the other results."""
+    """Each path then has either the held node's result or the other results, and paths on the same blocks adjoin."""
     other = SENDER if held == RECEIVER else RECEIVER
     operands, results = (_relayouts(contraction, other, field, lanes) for field in ("source", "result"))
-    paths = []
+    bundles = defaultdict(list)
     for path in contraction.paths:
         # A factor's values and its result share one block, so either both move or neither does.
         factors = [f._replace(block=_moved(path, f, operands, results, lanes)) for f in path.factors]
         for of_held in (False, True):
             kept = [f if (_kinds(contraction, f) == {held}) == of_held else f._replace(result=None) for f in factors]
             if any(factor.result is not None for factor in kept):
-                paths.append(path._replace(factors=tuple(kept)))
+                bundles[of_held, *(f.block for f in kept)].append(path._replace(factors=tuple(kept)))
     sides = (
         tuple(Operand(x.rows, moved[n].staged_size(lanes)) if n in moved else x for n, x in enumerate(among))
         for among, moved in ((contraction.operands, operands), (contraction.results, results))
     )
-    return Recast(Contraction(next(sides), next(sides), tuple(paths)), operands, results)
+    return Recast(Contraction(next(sides), next(sides), tuple(itertools.chain(*bundles.values()))), operands, results)
 
 
 def _block_of(path: Path, block: Block) -> tuple[int, Shape]:

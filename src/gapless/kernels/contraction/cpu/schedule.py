@@ -141,7 +141,8 @@ class Schedule:
                 continue
             if first != last or self.steps[first].shares_matrix or self.settings.is_recast:
                 place.per_sample, size = size, size * self.settings.batch
-            found = next((entry for entry in free[size] if entry[1] < first), None)
+            # A recast contraction's neighbouring steps may run as one.
+            found = next((entry for entry in free[size] if entry[1] < first and not self.settings.is_recast), None)
             if found:
                 free[size].remove(found)
             place.slot, end = (found[0], end) if found else (end, end + size)
