@@ -108,6 +108,7 @@ def test_a_random_product_matches_e3nn_to_second_order(seed, monkeypatch, thread
     case |= {"convolution": rng.random() < 0.4, "tables": rng.random() < 0.25}
     if case["tables"]:  # as for the long paths of a large product
         monkeypatch.setattr(cpu, "BUDGET", 0)
+    monkeypatch.setattr(cpu, "_MOVED", 99 * (seed % 4 > 0))  # as for a graph with many edges to a node
     try:
         with quick_e3nn(dtype):
             ours, theirs = (

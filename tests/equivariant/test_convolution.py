@@ -86,12 +86,14 @@ def test_any_count_of_channels(threads, monkeypatch, x, y, keep, shared):
     ours, theirs = channelwise(x, y, keep, shared)
     inputs, *edges = graph(ours, 4, 70)
     threads(3)
+    monkeypatch.setattr(cpu, "_MOVED", 99)
     for copies in (0, 99):
         monkeypatch.setattr(cpu, "_COPIES", copies)
         assert_same_function(fused(ours, *edges), e3nn_convolution(theirs, *edges), inputs, order=2)
 
 
-def test_channels_with_no_weights_and_parts_of_x_that_no_path_reads():
+def test_channels_with_no_weights_and_parts_of_x_that_no_path_reads(monkeypatch):
+    monkeypatch.setattr(cpu, "_MOVED", 99)
     with quick_e3nn():
         theirs = o3.TensorProduct("5x0e+9x1o+4x2e", "1o", "9x1e+3x0e+9x0e", [(1, 0, n, "uvu", False) for n in (0, 2)])
     inputs, *edges = graph(theirs, 5, 60)

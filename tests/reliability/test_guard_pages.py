@@ -109,6 +109,7 @@ def of_tensor_products():
         connected = eq.FullyConnectedTensorProduct(wide, harmonics, wide, internal_weights=False, shared_weights=True)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(contraction, "BUDGET", budget)
+            patch.setattr(contraction, "_MOVED", 99)
             for count in around(1, 8, 48):
                 x, y, edges = (
                     torch.randn(count, 4 * channels),

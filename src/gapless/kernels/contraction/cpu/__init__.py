@@ -20,27 +20,23 @@ from .rows import BATCH
 from .schedule import Schedule, Settings, fits
 
 BUDGET = 6000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement
-_EDGE_BATCH, _MATRIX_BATCH = 8, 48
+_MATRIX_BATCH = 48
 _TASKS = 8  # for each thread, where tasks need no copies of their own
 _COPIES = 0.08  # of all operands and results: the most memory for the threads' copies of the senders' results
+_MOVED = 0.08  # likewise, for the nodes' rows in another layout, which with few edges would also not repay their time
 
 
 class _Plan:
-    def __init__(self, contraction: Contraction, dtype: torch.dtype, held: str | None, budget: int) -> None:
+    def __init__(
+        self, contraction: Contraction, dtype: torch.dtype, held: str | None, budget: int, is_recast: bool
+    ) -> None:
         shared = any(
             path.mixed and contraction.operands[path.factors[-2].source or 0].rows == SHARED
             for path in contraction.paths
         )
-        self.lanes = lanes = current_target().vector_bytes // dtype.itemsize
-        self.recast = nodes.Recast(contraction, {}, {})
-        if held and nodes.is_channelwise(contraction, held) and fits(contraction, budget):
-            self.batch, self.recast = BATCH, nodes.recast(contraction, held, lanes)
-            schedule = Schedule(self.recast.contraction, Settings(lanes, held, self.batch, budget, True))
-            self.code: Kernel = convolution(schedule, dtype)
-        else:
-            self.batch = _EDGE_BATCH if held else _MATRIX_BATCH if shared else 1
-            schedule = Schedule(contraction, Settings(lanes, held, self.batch, budget))
-            self.code = contraction_kernel(schedule, dtype)
+        self.batch = BATCH if held else _MATRIX_BATCH if shared else 1
+        schedule = Schedule(contraction, Settings(_lanes(dtype), held, self.batch, budget, is_recast))
+        self.code: Kernel = (convolution if is_recast else contraction_kernel)(schedule, dtype)
         self.tables = schedule.tables.arguments(dtype)
         self.covered = [schedule.covers(n) for n in range(len(contraction.results))]
         self.copied = [result.rows not in (SAMPLE, held) for result in contraction.results]
@@ -51,6 +47,20 @@ class _Plan:
 
 
 _plan = functools.cache(_Plan)
+
+
+def _lanes(dtype: torch.dtype) -> int:
+    return current_target().vector_bytes // dtype.itemsize
+
+
+@functools.cache
+def _recast(contraction: Contraction, held: str | None, lanes: int, budget: int) -> nodes.Recast | None:
+    is_suited = held and nodes.is_channelwise(contraction, held) and fits(contraction, budget)
+    return nodes.recast(contraction, held, lanes) if held and is_suited else None
+
+
+def _elements(contraction: Contraction, counts: dict[str, int]) -> int:
+    return sum([counts[rows] * size for rows, size in contraction.operands + contraction.results])
 
 
 @functools.cache
@@ -70,10 +80,9 @@ def contract(
     operands, counts = [unit_stride(x) for x in operands], counts | {SHARED: 1}
     if edges is None:
         return _launch(contraction, operands, None, None, counts)
-    total = sum(counts[rows] * size for rows, size in contraction.operands + contraction.results)
     sent = sum(counts[rows] * size for rows, size in contraction.results if rows == SENDER)
     threads = torch.get_num_threads()
-    if threads == 1 or threads * sent <= _COPIES * total:
+    if threads == 1 or threads * sent <= _COPIES * _elements(contraction, counts):
         return _launch(contraction, operands, edges, RECEIVER, counts)
     results: dict[int, torch.Tensor] = {}
     for part, held, numbers in _split(contraction):  # a second pass over the edges in place of the copies
@@ -88,16 +97,19 @@ def _launch(
     held: str | None,
     counts: dict[str, int],
 ) -> list[torch.Tensor]:
-    dtype, samples = operands[0].dtype, counts[SAMPLE]
-    plan = _plan(contraction, dtype, held, BUDGET)
+    dtype, samples, lanes = operands[0].dtype, counts[SAMPLE], _lanes(operands[0].dtype)
+    recast = _recast(contraction, held, lanes, BUDGET)
+    if recast and counts[SENDER] * recast.moved > _MOVED * _elements(contraction, counts):
+        recast = None
+    contraction, moved, returned, _ = recast or (contraction, {}, {}, 0)
+    plan = _plan(contraction, dtype, held, BUDGET, recast is not None)
     tasks = max(min(torch.get_num_threads() * (1 if any(plan.copied) else _TASKS), samples // plan.batch), 1)
     arguments: dict[str, Any] = dict(plan.tables)
     if edges is None:
         arguments["bounds"] = host_tensor(np.arange(tasks + 1) * samples // tasks)
     else:
         arguments |= sorted_edges(*(edges if held == SENDER else edges[::-1]), counts[SENDER], tasks)
-    contraction, moved, returned = plan.recast
-    operands = [nodes.to_kernel(x, moved[n], plan.lanes) if n in moved else x for n, x in enumerate(operands)]
+    operands = [nodes.to_kernel(x, moved[n], lanes) if n in moved else x for n, x in enumerate(operands)]
     for n, x in enumerate(operands):
         arguments |= {f"operand{n}": x, f"stride{n}": x.stride(0)}
     results = []

@@ -39,6 +39,7 @@ class Recast(NamedTuple):
     contraction: Contraction
     operands: dict[int, Relayout]
     results: dict[int, Relayout]
+    moved: int  # elements for each node
 
 
 def _kinds(contraction: Contraction, factor: Factor) -> set[str]:
@@ -74,7 +75,8 @@ def recast(contraction: Contraction, held: str, lanes: int) -> Recast:
         tuple(Operand(x.rows, moved[n].staged_size(lanes)) if n in moved else x for n, x in enumerate(among))
         for among, moved in ((contraction.operands, operands), (contraction.results, results))
     )
-    return Recast(Contraction(next(sides), next(sides), tuple(itertools.chain(*bundles.values()))), operands, results)
+    recast = Contraction(next(sides), next(sides), tuple(itertools.chain(*bundles.values())))
+    return Recast(recast, operands, results, sum(x.staged_size(lanes) for x in (*operands.values(), *results.values())))
 
 
 def _block_of(path: Path, block: Block) -> tuple[int, Shape]:
