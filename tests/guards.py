@@ -7,7 +7,7 @@ import mmap
 
 import torch
 
-from gapless.jit import CACHE_LINE, Builder, Kernel, Pointer, round_up, threads
+from gapless.jit import CACHE_LINE, Builder, Kernel, Launch, Pointer, round_up, threads
 
 PAGE = mmap.PAGESIZE
 SIDES = ("start", "end")
@@ -15,7 +15,7 @@ _kernels = {side: {} for side in SIDES}
 
 
 class _Address(int):
-    """Remembers its tensor's extent, also inside a launch that was bound earlier."""
+    """Remembers its tensor's extent."""
 
     stop: int
 
@@ -51,6 +51,7 @@ def install(monkeypatch, side):
         ran.add(kernel.name.partition("(")[0])
         _run(kernel, tasks, slots, side)
 
+    monkeypatch.setattr(Launch, "__call__", _unbound)
     monkeypatch.setattr(module, "_kernels", _kernels[side])
     monkeypatch.setattr(module, "source_digest", lambda _: "")  # else the cache would give code with no fences
     monkeypatch.setattr(module.Generator, "_write", remembering)
@@ -58,6 +59,11 @@ def install(monkeypatch, side):
     for name, method in (("_address", spanning), ("__init__", with_fences), ("_start", start)):
         monkeypatch.setattr(Kernel, name, method)
     return ran
+
+
+def _unbound(launch, *tensors):
+    changing = {name: tensor for (_, name, _), tensor in zip(launch._changing, tensors, strict=True)}
+    launch._code.launch(launch._tasks, launch._work, **launch._fixed | changing)
 
 
 def _run(kernel, tasks, slots, side):

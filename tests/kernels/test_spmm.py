@@ -90,7 +90,7 @@ def test_uneven_rows_on_any_threads_give_the_same_bits(threads, count):
 def test_64_threads_get_nearly_equal_numbers_of_tasks(monkeypatch, tokens):
     pattern, tasks = Pattern.of(random_mask((3072, 768), 0.02)), []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    monkeypatch.setattr(jit.Kernel, "_start", lambda _, count, *rest: tasks.append(count))
+    monkeypatch.setattr("gapless.jit.threads.run", lambda _, block, team: tasks.append(block[jit.builder.TASK_COUNT]))
     x, grad = torch.empty(tokens, 768), torch.empty(tokens, 3072)
     multiply(x, torch.empty(pattern.count), pattern)
     cpu.sampled(grad, x, pattern, None)

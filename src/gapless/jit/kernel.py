@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from . import cache, compiler, threads
-from .builder import CACHE_LINE, HEADER, Argument, Builder, round_up
+from .builder import CACHE_LINE, HEADER, SCRATCH, Argument, Builder, round_up
 from .target import Target, current_target
 
 _CPU = torch.device("cpu")
 _PARALLEL_WORK = 1 << 17  # under this many operations, waking the threads costs more than they save
 _SMALL_SCRATCH = 1 << 14  # bytes: ctypes allocates this much several times faster than torch
-_SmallScratch = ctypes.c_char * _SMALL_SCRATCH
 
 
 class _Built(NamedTuple):
@@ -61,37 +60,51 @@ class Kernel:
         return address
 
     def _start(self, tasks: int, work: float, slots: list[Any]) -> None:
-        # One thread or all: libgomp ends and restarts its threads whenever the team's size changes.
-        team = torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1
-        start, size = 0, team * self._scratch_bytes + CACHE_LINE
-        if CACHE_LINE < size <= _SMALL_SCRATCH:
-            small = _SmallScratch()
-            start = round_up(ctypes.addressof(small), CACHE_LINE)
-        elif self._scratch_bytes:
-            scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
-            start = round_up(scratch.data_ptr(), CACHE_LINE)
-        block = self._block()
+        team, block = _team(tasks, work), self._block()
+        _scratch, start = _new_scratch(team * self._scratch_bytes)
         self._layout.pack_into(block, 0, 0, 0, tasks, start, self._scratch_bytes, *slots)
         self.launches += 1
         threads.run(self._entry, block, team)
 
 
+def _team(tasks: int, work: float) -> int:
+    """One thread or all: libgomp ends and restarts its threads whenever the team's size changes."""
+    return torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1
+
+
 class Launch:
-    """A launch that is repeated with other tensors. The arguments that stay are looked at once, and kept alive."""
+    """A launch that is repeated with other tensors. The arguments that stay are packed once, and kept alive."""
 
     def __init__(self, code: Kernel, tasks: int, work: float, changing: tuple[str, ...], /, **fixed: Any) -> None:
         self._code, self._tasks, self._work, self._fixed = code, tasks, work, fixed
-        self._slots = code._slots(fixed | dict.fromkeys(changing))
-        places = {argument.name: (at, argument.name, argument.dtype) for at, argument in enumerate(code._arguments)}
+        slots = code._slots(fixed | dict.fromkeys(changing))
+        self._packed = code._layout.pack(0, 0, tasks, 0, code._scratch_bytes, *slots)
+        places = {a.name: (len(HEADER) + at, a.name, a.dtype) for at, a in enumerate(code._arguments)}
         self._changing = [places[name] for name in changing]
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         """Takes the changing tensors, in the order in which they were named."""
+        code, team = self._code, _team(self._tasks, self._work)
+        block = code._block.from_buffer_copy(self._packed)
+        for (at, name, dtype), tensor in zip(self._changing, tensors, strict=True):
+            if tensor is not None:
+                is_sound = tensor.dtype is dtype and tensor.is_cpu
+                block[at] = (is_sound and tensor.data_ptr()) or code._address(name, dtype, tensor)
+        _scratch, block[SCRATCH] = _new_scratch(team * code._scratch_bytes)
         if self._tasks > 0:
-            slots, address = self._slots.copy(), self._code._address
-            for (at, name, dtype), tensor in zip(self._changing, tensors, strict=True):
-                slots[at] = address(name, dtype, tensor)
-            self._code._start(self._tasks, self._work, slots)
+            code.launches += 1
+            threads.run(code._entry, block, team)
+
+
+def _new_scratch(size: int) -> tuple[object, int]:
+    """What owns the memory, and its address."""
+    if not size:
+        return None, 0
+    if size + CACHE_LINE <= _SMALL_SCRATCH:
+        small = (ctypes.c_char * (size + CACHE_LINE))()
+        return small, round_up(ctypes.addressof(small), CACHE_LINE)
+    large = torch.empty(size + CACHE_LINE, dtype=torch.uint8, device=_CPU)
+    return large, round_up(large.data_ptr(), CACHE_LINE)
 
 
 class Generator:

@@ -220,21 +220,26 @@ class SparseConv2d(_Fused, nn.Conv2d):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         slot = self._slots["weight"]
-        size, dilation = as_pair(slot.frame.shape[2:]), as_pair(self.dilation)
         if self.padding_mode != "zeros":
             input = F.pad(input, border_of(self), self.padding_mode)
-        before, after = _zeros_around(self.padding if self.padding_mode == "zeros" else 0, size, dilation)
-        window = spmm.Window(size, as_pair(self.stride), before, dilation, self.groups)
-        return spmm.conv2d(input, slot.values(self, "weight"), slot.pattern, self.bias, window, after, self.activation)
+        settings = (slot.frame.shape, self.stride, self.padding if self.padding_mode == "zeros" else 0, self.dilation)
+        is_cached = list not in map(type, settings) and not torch.compiler.is_compiling()
+        window, after = (_cached_window if is_cached else _window)(*settings, self.groups)
+        values, bias = slot.values(self, "weight"), parameter_of(self, "bias")
+        return spmm.conv2d(input, values, slot.pattern, bias, window, after, self.activation)
 
 
-def _zeros_around(padding: Any, size: Pair, dilation: Pair) -> tuple[Pair, Pair]:
-    """How many come before an image's first cell, and after its last."""
-    if padding != "same":
-        both = as_pair(0 if padding == "valid" else padding)
-        return both, both
-    height, width = (gap * (n - 1) for n, gap in zip(size, dilation, strict=True))
-    return (height // 2, width // 2), (height - height // 2, width - width // 2)
+def _window(shape: tuple[int, ...], stride: Any, padding: Any, dilation: Any, groups: int) -> tuple[spmm.Window, Pair]:
+    """And how many zeros come after an image's last cell."""
+    size, dilation = as_pair(shape[2:]), as_pair(dilation)
+    before = after = as_pair(0 if padding in ("valid", "same") else padding)
+    if padding == "same":
+        height, width = (gap * (n - 1) for n, gap in zip(size, dilation, strict=True))
+        before, after = (height // 2, width // 2), (height - height // 2, width - width // 2)
+    return spmm.Window(size, as_pair(stride), before, dilation, groups), after
+
+
+_cached_window = functools.lru_cache(1024)(_window)
 
 
 class _Transposed(SparseLayer):

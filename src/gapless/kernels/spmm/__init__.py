@@ -5,6 +5,9 @@ its zeros. Either form runs sparse or dense, whichever is faster, and only the n
 """
 
 import math
+import weakref
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +16,7 @@ from ...torch_private import is_plain_inference, is_transformed, overrides_ops
 from ..devices import backend, has_kernels, needs_reference, on_device, on_gpu, queue_of
 from ..operator import FLOATS, cast_as_autocast, per_token
 from . import operators, reference
+from .call import grouped
 from .cost import FULL_TOKENS, MOST_COMPACT_DENSITY, has_slow_blas, prefers_dense
 from .pattern import Pattern
 from .reference import ACTIVATIONS
@@ -30,6 +34,7 @@ __all__ = [
     "sparse_linear",
     "stored",
 ]
+_general = object()  # the route of a call that needs every check
 
 
 def stored(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
@@ -72,16 +77,10 @@ def sparse_linear(
     x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None
 ) -> torch.Tensor:
     """`activation(F.linear(x, matrix, bias))`"""
-    if _is_plain_call(x, values, pattern, bias) and (activation is None or x.dtype != torch.float64):
-        tokens, full = x.numel() // pattern.columns, values.numel() > pattern.count
-        cpu = backend(__name__, x)
-        if full and tokens <= FULL_TOKENS and x.dtype == torch.float32:
-            return cpu.linear(x, values, bias, pattern, activation)
-        if not _runs_dense(x, tokens, values, pattern):
-            return cpu.linear(x, compact(values, pattern) if full else values, bias, pattern, activation)
-        if full and x.dtype == torch.float32 and has_slow_blas():
-            return cpu.linear(x, values, bias, pattern, activation)
-        return ACTIVATIONS[activation](F.linear(x, dense(values, pattern), bias))
+    if key := _form(x, values, bias, activation):
+        route = pattern.recall(key) or pattern.remember(key, lambda: _route(x, values, pattern, bias, activation))
+        if route is not _general:
+            return route(x, values, bias)
     if not x.is_nested and (not x.dim() or x.size(-1) != pattern.columns):
         raise ValueError(
             f"a sparse layer of {pattern.columns} -> {pattern.rows} features got an input of shape {tuple(x.shape)}. "
@@ -104,6 +103,9 @@ def conv2d(
     activation: str | None = None,
 ) -> torch.Tensor:
     """The matrix is the weight, flattened after its first dim. `after` is the padding that follows the last cell."""
+    key = _form(x, values, bias, activation, window, after)
+    if key and (route := pattern.recall(key)):
+        return route(x, values, bias)
     channels = pattern.columns // window.taps * window.groups
     if x.dim() not in (3, 4) or x.size(-3) != channels:
         raise ValueError(
@@ -126,17 +128,33 @@ def conv2d(
         fits = height > 0 and width > 0 and x.numel() > 0  # else torch has the right error, or the empty result
         if fits and not _runs_dense(x, tokens, values, pattern, window.groups):
             shape = [x.size(0), pattern.rows, height, width]
-            return _product(x, values, bias, pattern, window.numbers(), shape, channels_last, activation)
+            out = _product(x, values, bias, pattern, window.numbers(), shape, channels_last, activation)
+            if key and _is_taken_as_it_is(values, pattern, bias, activation):
+                call = (weakref.proxy(grouped(pattern, window)), window, shape, False, channels_last, activation)
+                convolve = backend(__name__, x).convolve
+                pattern.remember(key, lambda: lambda *tensors: convolve(*tensors, *call))
+            return out
     return ACTIVATIONS[activation](reference.conv2d(x, dense(values, pattern), bias, window, after))
 
 
-def _is_plain_call(x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None) -> bool:
-    """Whether this is sound eager inference, which may go straight to the kernel: one token takes microseconds."""
-    return (
-        not torch.compiler.is_compiling()
-        and is_plain_inference(x, values, bias)
-        and not on_gpu(x)
-        and x.dtype in FLOATS
+def _form(x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, *settings: Hashable) -> Hashable:
+    """All that checks and choices depend on, if this is eager inference on a CPU; else None.
+
+    Such calls are checked once for each form, and then go straight to the kernel: one token takes microseconds.
+    """
+    if torch.compiler.is_compiling() or not is_plain_inference(x, values, bias) or on_gpu(x):
+        return None
+    of_bias = None if bias is None else (bias.shape, bias.dtype, bias.is_contiguous())
+    of_values = (values.shape, values.dtype, values.is_contiguous())
+    return x.shape, x.stride(), x.dtype, of_values, of_bias, settings, torch.get_num_threads()
+
+
+def _route(
+    x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None
+) -> Any:
+    """The function of `x`, the values and the bias for eager inference on tensors of these forms."""
+    is_sound = (
+        x.dtype in FLOATS
         and x.dtype == values.dtype
         and x.shape[-1:] == (pattern.columns,)
         and pattern.columns > 0
@@ -144,6 +162,25 @@ def _is_plain_call(x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias
         and values.shape in ((pattern.count,), (pattern.rows * pattern.columns,))
         and (bias is None or (bias.dtype == x.dtype and bias.shape == (pattern.rows,) and bias.is_contiguous()))
     )
+    if not is_sound or (activation and x.dtype == torch.float64):
+        return _general
+    tokens, full, cpu = x.numel() // pattern.columns, values.numel() > pattern.count, backend(__name__, x)
+    owner = weakref.proxy(pattern)  # which keeps the function
+    is_own = full and x.dtype == torch.float32 and tokens <= FULL_TOKENS
+    if not is_own and _runs_dense(x, tokens, values, pattern):
+        if not (full and x.dtype == torch.float32 and has_slow_blas()):
+            return lambda x, values, bias: ACTIVATIONS[activation](F.linear(x, dense(values, owner), bias))
+    elif full and not is_own:
+        return lambda x, values, bias: cpu.linear(x, compact(values, owner), bias, owner, activation)
+    return cpu.prepared_linear(x, values, owner, activation)
+
+
+def _is_taken_as_it_is(
+    values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None
+) -> bool:
+    """Whether a kernel needs no copy of the values or the bias, and can apply the activation."""
+    is_contiguous = values.is_contiguous() and (bias is None or bias.is_contiguous())
+    return is_contiguous and values.size(0) == pattern.count and not (activation and values.dtype == torch.float64)
 
 
 def _require_one_device(x: torch.Tensor, values: torch.Tensor) -> None:

@@ -18,7 +18,7 @@ LARGEST = 2**31 - 1  # of the rows, the columns and the nonzeros
 _FORMAT = 1  # of the code, which pickles and exported programs hold
 _HEADER = 4  # int32 fields: format, rows, columns, nonzeros
 _SLACK = 64  # zero indices after the last, so that a kernel may read a whole vector of them
-_REMEMBERED = 64  # launches of a pattern: one for each recent token count
+_REMEMBERED = 128  # choices and launches of a pattern: a few for each recent token count
 _by_address: weakref.WeakValueDictionary[int, Pattern] = weakref.WeakValueDictionary()
 
 
@@ -28,6 +28,7 @@ class Pattern:
     def __init__(self, shape: tuple[int, int], offsets: Any, indices: Any) -> None:
         self.rows, self.columns = self.shape = (int(shape[0]), int(shape[1]))
         self.count = len(indices)
+        self.density = self.count / max(self.rows * self.columns, 1)
         _check(self.shape, np.asarray(offsets), np.asarray(indices))
         front = np.concatenate(([_FORMAT, *self.shape, self.count], offsets)).astype("<i4")
         back = np.pad(np.asarray(indices).astype(_index_type(self.columns)), (0, _SLACK))
@@ -64,10 +65,6 @@ class Pattern:
     def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
         return self
 
-    @property
-    def density(self) -> float:
-        return self.count / max(self.rows * self.columns, 1)
-
     def derive(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
         """Something that follows from the pattern, made once."""
         if key not in self._derived:
@@ -82,6 +79,10 @@ class Pattern:
                 self._recent = {}
             found = self._recent[key] = make()
         return found
+
+    def recall(self, key: Hashable) -> Any:
+        """What is remembered for the key, if anything."""
+        return self._recent.get(key)
 
     def row_of_each(self) -> Integers:
         return np.repeat(np.arange(self.rows), np.diff(self.offsets))

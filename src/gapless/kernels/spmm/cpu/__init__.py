@@ -1,14 +1,14 @@
 """Chooses a kernel for a product, and cuts it into tasks. Arguments are checked before they come here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ....dtypes import compute_dtype
 from ....jit import Launch, amx, current_target
-from ...memory import new_result, unit_stride
+from ...memory import LARGE_BYTES, new_result, unit_stride
 from ..call import Product, grouped
 from ..pattern import Pattern
 from ..plan import plan_of
@@ -32,7 +32,7 @@ def multiply(call: Product) -> torch.Tensor:
     values = call.values if order is None else _reorder(call.values, order)
     if call.window is None:
         return linear(call.x, values, call.bias, pattern, call.activation)
-    return _convolve(call.x, values, call.bias, pattern, call.window, *call[5:])
+    return convolve(call.x, values, call.bias, pattern, call.window, *call[5:])
 
 
 def linear(
@@ -52,14 +52,34 @@ def linear(
     if not x.is_contiguous():
         x = unit_stride(x.reshape(tokens, stride))
         stride = x.stride(0)
-    key = tokens, stride, dtype, activation
-    launch = pattern.remember(
-        (key, full, torch.get_num_threads()),
-        lambda: full_launch(pattern.shape, *key) if full else _linear_launch(pattern, *key),
-    )
+    launch = _remembered_launch(pattern, full, tokens, stride, dtype, activation)
     out = new_result((*shape, pattern.rows), dtype) if out is None else out
     launch(x.float() if tokens == 1 and dtype.itemsize < 4 and not full else x, values, bias, out)
     return out
+
+
+def prepared_linear(
+    x: torch.Tensor, values: torch.Tensor, pattern: Pattern, activation: str | None
+) -> Callable[..., torch.Tensor]:
+    """`linear` as a function of `x`, the values and the bias, for tensors of the same forms as these."""
+    shape, full = (*x.shape[:-1], pattern.rows), values.numel() > pattern.count
+    if not x.is_contiguous() or x.dtype.itemsize < 4 or math.prod(shape) * x.dtype.itemsize >= LARGE_BYTES:
+        return lambda x, values, bias: linear(x, values, bias, pattern, activation)
+    launch = _remembered_launch(pattern, full, math.prod(shape[:-1]), pattern.columns, x.dtype, activation)
+
+    def run(x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out = x.new_empty(*shape)
+        launch(x, values, bias, out)
+        return out
+
+    return run
+
+
+def _remembered_launch(pattern: Pattern, full: bool, *key: Any) -> Launch:
+    return pattern.remember(
+        (key, full, torch.get_num_threads()),
+        lambda: full_launch(pattern.shape, *key) if full else _linear_launch(pattern, *key),
+    )
 
 
 def _linear_launch(pattern: Pattern, tokens: int, stride: int, dtype: torch.dtype, activation: str | None) -> Launch:
@@ -81,7 +101,7 @@ def _linear_launch(pattern: Pattern, tokens: int, stride: int, dtype: torch.dtyp
     return Launch(code, len(plan.bands) - 1, pattern.count * lanes * vectors, _CHANGING, **plan.arguments, **sizes)
 
 
-def _convolve(
+def convolve(
     x: torch.Tensor,
     values: torch.Tensor,
     bias: torch.Tensor | None,
