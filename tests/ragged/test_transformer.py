@@ -147,6 +147,14 @@ def test_items_that_start_with_their_heads_stay_packed(sizes):
     assert_matches_items(fn, randn([(2, n, 8) for n in sizes]))
 
 
+def test_a_dense_mask_is_cut_to_a_ragged_dim_of_heads():
+    items, mask = randn([(2, 3, n, 8) for n in (4, 1, 5)]), torch.randn(2, 7, 5, 5, dtype=torch.float64)
+    x = gl.pack(items, ragged_dims=(1, 2))
+    for item, found in zip(items, F.scaled_dot_product_attention(x, x, x, mask).unbind(), strict=True):
+        own = mask[:, :3, : item.size(2), : item.size(2)]
+        assert_close(found, F.scaled_dot_product_attention(item, item, item, own))
+
+
 def test_an_empty_item_and_a_nan_stay_to_themselves():
     encoder, items = transformer().encoder, randn([4, 0, 6, 3], WIDTH)
     items[2][1, 1] = torch.nan

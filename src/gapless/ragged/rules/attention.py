@@ -62,6 +62,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    given = query, key, value
     query, key, value = (
         with_static(x, range(1, x.dim() - 2), spare=x.dim() - 2) if isinstance(x, RaggedTensor) else x
         for x in (query, key, value)
@@ -86,7 +87,7 @@ def scaled_dot_product_attention(
     if rank != 4 or key.size(1) != value.size(1) or not (enable_gqa or key.size(1) in (1, *heads)):
         heads = torch.broadcast_shapes(*(x.shape[1:-2] for x in operands))
         operands = [_one_head_dim(x, heads) for x in operands]
-        masks = [_one_head_dim(mask, heads) if mask.dim() > 2 else mask for mask in masks]
+        masks = [_one_head_dim(_cut_heads(mask, given), heads) if mask.dim() > 2 else mask for mask in masks]
     q, k, v = (x if isinstance(x, RaggedTensor) else x.expand(forms[0].layout.batch, -1, -1, -1) for x in operands)
     sequences = (as_sequences(op, x, _HEADS_FIRST, other) for x, other in ((q, None), (k, v), (v, k)))
     result: Any = attend(*sequences, masks=masks, scale=scale, causal=is_causal, dropout=dropout_p)
@@ -105,6 +106,15 @@ def _cut_mask(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor, batch_
         if isinstance(size, Length) and not isinstance(given, Length) and given != 1
     }
     return cut_to("mask", whole, lengths, whole.dim() + batch_dim) if lengths else mask
+
+
+def _cut_heads(mask: torch.Tensor, operands: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """A dense mask that spans a ragged dim of heads, all of one size, gives its first entries."""
+    for dim in range(max(-mask.dim(), 1 - operands[0].dim()), -2):
+        sizes = [x.size(dim) for x in operands]
+        if any(isinstance(size, Length) for size in sizes) and type(mask.size(dim)) is int:
+            mask = mask.narrow(dim, 0, min(max(map(int, sizes)), mask.size(dim)))
+    return mask
 
 
 def _one_head_dim(x: torch.Tensor, heads: torch.Size) -> torch.Tensor:
