@@ -35,6 +35,29 @@ def test_any_leading_dims(density, leading):
     assert_matches_dense(*pair(density), torch.randn(*leading, 200, dtype=torch.float64))
 
 
+@torch.no_grad()
+@DENSITIES
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+def test_repeated_inference_follows_every_change_to_the_call(density, kind):
+    dense = with_zeros(nn.Linear(48, 40) if kind == "linear" else nn.Conv2d(48, 40, 3, padding=1), density)
+    layer = (SparseLinear if kind == "linear" else SparseConv2d).from_dense(dense)
+    x = torch.randn(2, 48, 48, 48)[: 1 + (kind != "linear"), : 1 if kind == "linear" else 48]
+
+    def check(x):
+        for _ in range(2):
+            assert_close(layer(x), dense(x), rtol=1e-4, atol=1e-4)
+
+    for view in (x, x.mT, x.contiguous(memory_format=torch.channels_last), x[:, :, :1], x[0]):
+        check(view)
+    for bias in (torch.randn(40), torch.randn(80)[::2], None):
+        layer.bias = dense.bias = bias if bias is None else nn.Parameter(bias)
+        check(x)
+    layer.weight_values.data, dense.weight.data = layer.weight_values * 2, dense.weight * 2
+    check(x)
+    with pytest.raises((TypeError, RuntimeError), match="type"):
+        layer(x.double())
+
+
 def test_non_contiguous_inputs_and_no_bias():
     x = torch.randn(400, 400, dtype=torch.float64)
     for view in (
