@@ -527,3 +527,27 @@ def test_like_calls_on_two_ragged_batches_run_on_each_where_it_is():
 def test_a_wide_layer_on_few_tokens(count, bias):
     layer, items = nn.Linear(301, 170, bias), list(torch.randn(301, count).T)
     assert_close(gl.map(layer, items), list(map(layer, items)))
+
+
+def test_views_taken_without_gradients_whose_base_then_changes():
+    def run(x):
+        y = x * 2
+        with torch.no_grad():
+            last = y[-1]
+        y.t()[0].add_(1)
+        with torch.no_grad():
+            return last.sin(), y
+
+    assert_like_the_loop(run, sequences(LENGTHS, 4))
+
+
+def test_a_lone_call_takes_its_row_of_a_large_batch_without_the_others():
+    def run(number, x):
+        y = x.tanh()
+        return y.cos().sum() if number == 7 else x.sum()
+
+    xs = [torch.randn(4, dtype=torch.float64, requires_grad=True) for _ in range(200)]
+    with torch.profiler.profile() as profile:
+        grads = torch.autograd.grad(gl.map(run, range(200), xs)[7], xs[7])
+    assert_close(grads, torch.autograd.grad(run(7, xs[7]), xs[7]))
+    assert sum(event.name == "aten::zeros" for event in profile.events()) < 250  # the sums' rows, not tanh's too

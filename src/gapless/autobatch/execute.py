@@ -79,18 +79,22 @@ class Executor:
             return self._in_parts(nodes, calls, operands, key)
         rule, reason = RULES.get(call.op), "it has no batched rule"
         if rule or is_alike:
-            if not is_gathered:
-                with torch.enable_grad() if not call.state[0] and self._state[0] else contextlib.nullcontext():
-                    operands[:] = [gathered(x, len({s[n] for s in shapes}) == 1) for n, x in enumerate(operands)]
             group = Group(calls, len(shapes) == 1)
             for attempt in [rule] * bool(rule) + [_vectorised] * is_alike:
                 try:
+                    if not is_gathered:
+                        self._gather(call, operands, shapes)
                     return _checked(group, _apply(attempt, group, operands))
                 except _Failure as error:
                     reason = f"{next(iter(str(error).splitlines()), type(error).__name__)}".rstrip(".")
         if is_alike:
             return self._one_by_one(nodes, calls, operands, reason)
         return self._in_parts(nodes, calls, operands, lambda n: (calls[n].shapes, calls[n].constants), reason)
+
+    def _gather(self, call: Call, operands: list[Column], shapes: set[tuple[torch.Size, ...]]) -> None:
+        """With gradients, which later steps may need. torch refuses that for some views taken under `no_grad`."""
+        with torch.enable_grad() if not call.state[0] and self._state[0] else contextlib.nullcontext():
+            operands[:] = [gathered(x, len({s[n] for s in shapes}) == 1) for n, x in enumerate(operands)]
 
     def _in_parts(
         self,

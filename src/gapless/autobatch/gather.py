@@ -4,6 +4,7 @@ Backward of a plain index fills a gradient as large as its source, which is quad
 rows. Here each gather posts its rows' gradients to the source, and the source adds them up once.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -29,19 +30,21 @@ class Source:
 
 def gather(sources: Sequence[Source], rows: Sequence[list[int]], places: list[int] | None) -> torch.Tensor:
     """These rows of each source in turn. `places` says where each of them goes, if they don't stay in that order."""
-    device = sources[0].tensor.device
-    picks = on_device(np.array([row for each in rows for row in each]), device).split_with_sizes([*map(len, rows)])
-    order = None if places is None else on_device(np.array([places, np.argsort(places)]), device)
+    sizes, numbers = list(map(len, rows)), np.fromiter(itertools.chain(*rows, places or ()), np.int64)
+    if places:  # and where each row of the result comes from
+        numbers, sizes = np.append(numbers, np.argsort(numbers[-len(places) :])), sizes + [len(places)] * 2
+    parts = on_device(numbers, sources[0].tensor.device).split_with_sizes(sizes)
+    picks, order = parts[: len(rows)], parts[len(rows) :]
     tokens = [source.token for source in sources if source.token is not None]
     if tokens and torch.is_grad_enabled():
         return _Gather.apply(sources, picks, order, *tokens)
     return _rows(sources, picks, order)
 
 
-def _rows(sources: Sequence[Source], picks: Sequence[torch.Tensor], order: torch.Tensor | None) -> torch.Tensor:
+def _rows(sources: Sequence[Source], picks: Sequence[torch.Tensor], order: Sequence[torch.Tensor]) -> torch.Tensor:
     parts = [source.tensor.index_select(0, pick) for source, pick in zip(sources, picks, strict=True)]
     found = torch.cat(parts) if parts[1:] else parts[0]
-    return found if order is None else found.index_select(0, order[1])
+    return found.index_select(0, order[1]) if order else found
 
 
 class _Gather(torch.autograd.Function):
@@ -55,7 +58,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[None, ...]:
         if grad is not None:
-            grad, current = grad if ctx.order is None else grad.index_select(0, ctx.order[0]), backward_pass_id()
+            grad, current = grad.index_select(0, ctx.order[0]) if ctx.order else grad, backward_pass_id()
             parts = grad.split_with_sizes([pick.size(0) for pick in ctx.picks])
             for inbox, pick, part in zip(ctx.inboxes, ctx.picks, parts, strict=True):
                 if inbox is not None:

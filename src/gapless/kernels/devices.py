@@ -15,6 +15,7 @@ Found = TypeVar("Found")
 # The device types whose tensors go to the Triton kernels. torch calls AMD's GPUs "cuda" too.
 GPUS = {"cuda"} if importlib.util.find_spec("triton") else set()
 _warned: set[str] = set()
+_CPU = torch.device("cpu")
 
 
 class SlowPathWarning(UserWarning):
@@ -57,12 +58,16 @@ def needs_reference(tensor: torch.Tensor) -> bool:
 
 def host_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     """A tensor on the array's memory that may be cached: one made in inference mode would break training."""
+    if not torch.is_inference_mode_enabled():
+        return torch.from_numpy(np.ascontiguousarray(array))
     with torch.inference_mode(False):
         return torch.from_numpy(np.ascontiguousarray(array))
 
 
 def on_device(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor:
     """It goes up through pinned memory, since a plain copy would wait for all the work that the GPU has queued."""
+    if device == _CPU:
+        return host_tensor(array)
     with torch.inference_mode(False):
         if device.type == "cuda" and not is_observed():
             return host_tensor(array).pin_memory().to(device, non_blocking=True)
