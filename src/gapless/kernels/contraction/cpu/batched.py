@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....jit import Builder, Index, Matrix, Pointer, Value, round_up, routine
+from ....jit import CACHE_LINE, Builder, Index, Matrix, Pointer, Value, round_up, routine
 from ..plan import Terms
 from .immediates import add_product
 from .rows import BATCH, Prefetcher, Rows
 
-_MOST_STRIPS = 4  # side by side
+_WIDEST = 2 * CACHE_LINE  # bytes of an edge's channels in one step. With more, its prefetches come in bursts
 Picks = tuple[int, ...]  # a component of each of an edge's vector factors
 
 
@@ -122,7 +122,7 @@ def sum_over_edges(
             for picks, c in ((picks, c) for picks, row in rows.items() for c in row):
                 (spare + edge).store(places[n, picks, c], _combined(rows[picks][c], load))
     components, vectors = sorted(set(terms.picks[-1])), -(-channels // lanes)
-    most = max(min((k.target.registers - 2) // (len(components) + 2), _MOST_STRIPS), 1)
+    most = max(min((k.target.registers - 2) // (len(components) + 2), _WIDEST // k.target.vector_bytes), 1)
     for first, size in _pieces(k, channels, lanes * max(n for n in range(1, most + 1) if vectors % n == 0)):
         strips = {at: size - at if size - at < lanes else None for at in range(0, size, lanes)}
         sums = {(c, at): k.variable(k.vector(0, dtype)) for c in components for at in strips}
