@@ -254,7 +254,7 @@ def test_function_transforms():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def test_compiles_to_one_graph_for_all_token_counts(compiler):
     dense = nn.Sequential(pair(0.1, 30, 40)[1], nn.ReLU(), pair(0.5, 40, 20)[1])
     sparse = gl.accelerate(copy.deepcopy(dense))
