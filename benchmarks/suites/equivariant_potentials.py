@@ -42,18 +42,21 @@ _BUILD = """
 import sys, time, torch, gapless
 torch.ones(1, requires_grad=True).mul(2).backward(torch.ones(1))  # torch imports more of itself on its first backward
 start = time.perf_counter()
-tp = gapless.equivariant.ChannelwiseTensorProduct(*sys.argv[2:], shared_weights=False)
-leaves = [torch.ones(1, size, requires_grad=True) for size in (tp.irreps_in1.dim, tp.irreps_in2.dim, tp.weight_numel)]
-found = [gapless.equivariant.Convolution(tp)(*leaves, *torch.zeros(2, 1, dtype=torch.long))]
-for _ in range(int(sys.argv[1])):
+order, edges = map(int, sys.argv[1:3])
+tp = gapless.equivariant.ChannelwiseTensorProduct(*sys.argv[3:], shared_weights=False)
+shapes = (1, tp.irreps_in1.dim), (edges, tp.irreps_in2.dim), (edges, tp.weight_numel)
+leaves = [torch.ones(shape, requires_grad=True) for shape in shapes]
+found = [gapless.equivariant.Convolution(tp)(*leaves, *torch.zeros(2, edges, dtype=torch.long))]
+for _ in range(order):
     found = torch.autograd.grad(sum(x.square().sum() for x in found), leaves, create_graph=True)
 print(time.perf_counter() - start)
 """
 
 
-def building(context: Context, order: int) -> Case:
+def building(context: Context, order: int, edges: int) -> Case:
+    """The number of edges to a node chooses the kernel."""
     tp, taken = products.problem(context.data, "channelwise", "mace-large"), []
-    command = [sys.executable, "-c", _BUILD, *map(str, (order, tp.irreps_in1, tp.irreps_in2, tp.irreps_out))]
+    command = [sys.executable, "-c", _BUILD, *map(str, (order, edges, tp.irreps_in1, tp.irreps_in2, tp.irreps_out))]
 
     def run() -> None:
         with tempfile.TemporaryDirectory() as cache:
@@ -73,6 +76,9 @@ CASES = {
         f"SevenNet-0, {8 * a * b * c} atoms": partial(sevennet, cells=(a, b, c))
         for a, b, c in ([3] * 3, [4] * 3, [5] * 3)
     },
-    "building mace-large, forward and backward": partial(building, order=1),
-    "building mace-large, with double backward": partial(building, order=2),
+    **{
+        f"building mace-large, degree {edges}, {name}": partial(building, order=order, edges=edges)
+        for edges in (40, 1)
+        for order, name in ((1, "forward and backward"), (2, "with double backward"))
+    },
 }

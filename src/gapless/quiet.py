@@ -1,6 +1,7 @@
-"""Ignores warnings in a way that threads can share."""
+"""Pauses warnings and garbage collection, in ways that threads can share."""
 
 import contextlib
+import gc
 import re
 import warnings
 from collections.abc import Iterator
@@ -19,3 +20,16 @@ def no_warnings() -> Iterator[None]:
     finally:
         with contextlib.suppress(ValueError):  # the filters were reset meanwhile
             filters.remove(_IGNORE)
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """Many new objects set off full collections, each of which takes a tenth of a second over torch's heap."""
+    if not gc.isenabled():  # whoever turned it off, perhaps on another thread, turns it on
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()

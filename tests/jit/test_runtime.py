@@ -1,5 +1,6 @@
 """Targets, the disk cache and threads."""
 
+import gc
 import os
 import platform
 import re
@@ -70,6 +71,19 @@ def test_a_described_kernel_comes_from_the_cache_without_its_ir(compiles):
         described_kernel(fill)(number).launch(1, 0, out=out, extra=1)
         assert out.item() == number + 1
     assert written == [5, 6] and len(compiles) == 2
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_a_build_pauses_the_collector_and_leaves_it_as_it_was(request, collects):
+    @kernel
+    def faulty(k):
+        raise LookupError(f"collects: {gc.isenabled()}")
+
+    request.addfinalizer(gc.enable)
+    (gc.enable if collects else gc.disable)()
+    with pytest.raises(LookupError, match="collects: False"):
+        faulty()
+    assert gc.isenabled() == collects
 
 
 def test_an_entry_under_another_name_is_refused(compiles):

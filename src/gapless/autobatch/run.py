@@ -2,13 +2,13 @@
 
 import builtins
 import contextlib
-import gc
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
+from ..quiet import no_collection
 from ..torch_private import is_transformed, never_compiled
 from .calls import current_state, in_state
 from .graph import current
@@ -50,21 +50,17 @@ def map(fn: Callable[..., Result], *iterables: Iterable[Any], report: MapReport 
 
     crew = Crew(len(items), body, tape.flush)
     crew.is_serial = keeps_state(fn)
-    collects = gc.isenabled()
-    if collects:  # if not, another thread's `map` may be about to turn it on again
-        gc.disable()  # the nodes would set off full collections, which can take longer than all the recording
-    try:
-        with intercepted():
-            crew.run()
-        tape.finish()
-    except Exception:
-        with contextlib.suppress(Exception):
-            tape.finish()  # what escaped before the failure keeps its value
-        raise
-    finally:
-        del crew.body  # a cycle, which would keep the results alive
-        if collects:
-            gc.enable()
-        elsewhere = tape.report.scheduling + tape.report.running - elsewhere
-        tape.report.recording += time.perf_counter() - start - elsewhere
+    with no_collection():
+        try:
+            with intercepted():
+                crew.run()
+            tape.finish()
+        except Exception:
+            with contextlib.suppress(Exception):
+                tape.finish()  # what escaped before the failure keeps its value
+            raise
+        finally:
+            del crew.body  # a cycle, which would keep the results alive
+            elsewhere = tape.report.scheduling + tape.report.running - elsewhere
+            tape.report.recording += time.perf_counter() - start - elsewhere
     return results

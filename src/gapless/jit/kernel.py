@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..quiet import no_collection
 from . import cache, compiler, threads
 from .builder import CACHE_LINE, HEADER, SCRATCH, Argument, Builder, round_up
 from .target import Target, current_target
@@ -117,7 +118,7 @@ class Generator:
     def __call__(self, *constants: Hashable) -> Kernel:
         key = (self, current_target().name, constants)
         if key not in _kernels:
-            with compiler.lock:
+            with compiler.lock, no_collection():
                 if key not in _kernels:
                     name = f"{self._body.__name__}({', '.join(map(str, constants))})"
                     _kernels[key] = Kernel(name, current_target(), self._build(current_target(), constants))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import Builder, Matrix, kernel, minimum
+from ....jit import Builder, Matrix, described_kernel, minimum
 from ...memory import new_result
 from ..plan import RECEIVER, SAMPLE, SENDER, Block, Contraction, Factor, Operand, Path
 from .staging import Shape, copy_in, copy_out, strips
@@ -103,7 +103,7 @@ def _moved(
     return factor.block
 
 
-@kernel
+@described_kernel
 def move_nodes(k: Builder, relayout: Relayout, dtype: torch.dtype, is_result: bool) -> None:
     """A result is the sum of the threads' copies."""
     lanes = k.lanes(dtype)
