@@ -132,7 +132,7 @@ FAMILIES = [of_attention, of_segments, of_products_of_items, of_sparse_layers, o
 
 @pytest.mark.parametrize("side", guards.SIDES)
 def test_no_kernel_leaves_its_buffers(monkeypatch, side):
-    monkeypatch.setattr("gapless.kernels.spmm.has_slow_blas", lambda: True)
+    monkeypatch.setattr("gapless.kernels.spmm.cost.has_slow_blas", lambda: True)
     ran = guards.install(monkeypatch, side)
     contraction._plan.cache_clear()
     for family in FAMILIES:

@@ -17,7 +17,7 @@ from ..devices import backend, has_kernels, needs_reference, on_device, on_gpu, 
 from ..operator import FLOATS, cast_as_autocast, per_token
 from . import operators, reference
 from .call import grouped
-from .cost import FULL_TOKENS, MOST_COMPACT_DENSITY, has_slow_blas, prefers_dense
+from .cost import MOST_COMPACT_DENSITY, prefers_dense, prefers_own_dense
 from .pattern import Pattern
 from .reference import ACTIVATIONS
 from .window import Window
@@ -166,12 +166,11 @@ def _route(
         return _general
     tokens, full, cpu = x.numel() // pattern.columns, values.numel() > pattern.count, backend(__name__, x)
     owner = weakref.proxy(pattern)  # which keeps the function
-    is_own = full and x.dtype == torch.float32 and tokens <= FULL_TOKENS
-    if not is_own and _runs_dense(x, tokens, values, pattern):
-        if not (full and x.dtype == torch.float32 and has_slow_blas()):
+    if not (full and x.dtype == torch.float32 and prefers_own_dense(pattern, tokens)):
+        if _runs_dense(x, tokens, values, pattern):
             return lambda x, values, bias: ACTIVATIONS[activation](F.linear(x, dense(values, owner), bias))
-    elif full and not is_own:
-        return lambda x, values, bias: cpu.linear(x, compact(values, owner), bias, owner, activation)
+        if full:
+            return lambda x, values, bias: cpu.linear(x, compact(values, owner), bias, owner, activation)
     return cpu.prepared_linear(x, values, owner, activation)
 
 

@@ -35,12 +35,23 @@ def has_slow_blas() -> bool:
     return current_target().name == "avx512" and current_target().tuned_for.startswith("znver")
 
 
+def prefers_own_dense(pattern: Pattern, tokens: int) -> bool:
+    """Whether fp32 values that are stored with their zeros are fastest in our own dense kernel."""
+    return tokens <= FULL_TOKENS or (has_slow_blas() and _is_faster(_DENSE_FMA, pattern, tokens, torch.float32, True))
+
+
 def prefers_dense(pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dense: bool, groups: int = 1) -> bool:
+    """Whether torch's product is faster than the sparse one."""
+    return _is_faster(_SLOW_DENSE_FMA if has_slow_blas() else _DENSE_FMA, pattern, tokens, dtype, stored_dense, groups)
+
+
+def _is_faster(
+    dense_fma: float, pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dense: bool, groups: int = 1
+) -> bool:
     """Counts the move between the two forms, where the values are stored in the other one."""
     from ...jit.target import current_target, host_features
 
     target = current_target()
-    dense_fma = _SLOW_DENSE_FMA if has_slow_blas() else _DENSE_FMA
     lanes, cells = target.vector_bytes // compute_dtype(dtype).itemsize, pattern.rows * pattern.columns
     rates = _HALF_RATES.get(dtype)
     rate = max((rates[name] for name in host_features() & set(rates)), default=_EMULATED_RATE) if rates else 1.0
