@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
+import networkx as nx
+
 from gapless.jit import Target, target
 
 TARGETS = {
@@ -16,6 +18,7 @@ TARGETS = {
 }
 _FMA = re.compile(r"^\s+(vfn?m(add|sub)\w+p[sd]|vdpbf16ps|fml[as]\s+v)", re.M)
 _SPILL = re.compile(r"[xyz]mm\d+.*\(%rsp\)|\(%rsp\).*[xyz]mm\d+|\b[qds]\d+, \[(sp|x29)")
+_BRANCH, _LEAVES = re.compile(r"\s(\.LBB\w+)$"), re.compile(r"\s+(jmpq?|retq?|br?)\b(?!\.)")
 
 
 class Loop(NamedTuple):
@@ -25,13 +28,29 @@ class Loop(NamedTuple):
 
 
 def inner_loops(assembly: str) -> Iterator[Loop]:
-    """The loops of a single block that multiply and add."""
+    """The loops that multiply and add, and hold no other that does."""
     for routine, body in re.findall(r"^([A-Za-z_][\w.]*):(.*?)^\.Lfunc_end", assembly, re.S | re.M):
-        for label, block in re.findall(r"^(\.LBB\w+):(.*?)(?=^\.LBB|\Z)", body, re.S | re.M):
-            if (back := re.search(rf"\s{re.escape(label)}$", block, re.M)) and _FMA.search(block[: back.end()]):
-                loop = block[: back.end()]
-                spills = sum(bool(_SPILL.search(line)) for line in loop.splitlines())
-                yield Loop(routine.partition(".")[0], len(_FMA.findall(loop)), spills)
+        lines = [line for line in body.splitlines() if not line.lstrip().startswith(("#", "//"))]
+        for loop in _innermost(_flow(lines), {n for n, line in enumerate(lines) if _FMA.match(line)}):
+            fmas, spills = (sum(bool(pattern.search(lines[n])) for n in loop) for pattern in (_FMA, _SPILL))
+            yield Loop(routine.partition(".")[0], fmas, spills)
+
+
+def _flow(lines: list[str]) -> nx.DiGraph:
+    """From each line's number to those of the lines that can run next."""
+    labels = {line.partition(":")[0]: n for n, line in enumerate(lines) if line.startswith(".LBB")}
+    graph = nx.DiGraph((n, n + 1) for n, line in enumerate(lines[:-1]) if not _LEAVES.match(line))
+    graph.add_edges_from((n, labels[to[1]]) for n, line in enumerate(lines) if (to := _BRANCH.search(line)))
+    return graph
+
+
+def _innermost(graph: nx.DiGraph, fmas: set[int]) -> Iterator[set[int]]:
+    for loop in nx.strongly_connected_components(graph):
+        if len(loop) > 1 and loop & fmas:
+            entries = {n for n in loop if not loop.issuperset(graph.pred[n])} or {min(loop)}
+            inside = graph.subgraph(loop).copy()
+            inside.remove_edges_from(list(inside.in_edges(entries)))
+            yield from list(_innermost(inside, fmas)) or [loop]
 
 
 def kernels_of(make: Any) -> list[tuple[Any, tuple[Any, ...]]]:

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from benchmarks import spills
 from gapless import jit
 from gapless.kernels import spmm
-from gapless.kernels.spmm import Pattern, Window, cpu, operators
+from gapless.kernels.spmm import Pattern, Window, cost, cpu, operators
 from gapless.kernels.spmm.cpu import sparse_product, sparse_sampled, walk
 from gapless.kernels.spmm.plan import plan_of
 from tests.backends import on_every_backend
@@ -201,3 +201,30 @@ def test_a_matrix_with_its_zeros_times_many_tokens(threads, count, shape):
         x = torch.randn(tokens, shape[1] + 3)[:, 3:]
         found = cpu.linear(x, weight.flatten(), bias, Pattern.of(weight), "relu")
         assert_near(found, F.linear(x.double(), weight.double(), bias.double()).relu(), torch.float32)
+
+
+@pytest.mark.parametrize(("density", "is_dense"), [(0.8, True), (0.4, False)])
+def test_a_slow_blas_does_not_send_a_mostly_dense_matrix_to_the_sparse_kernel(monkeypatch, density, is_dense):
+    pattern = Pattern.of(random_mask((768, 768), density))
+    monkeypatch.setattr(cost, "has_slow_blas", lambda: True)
+    assert cost.prefers_own_dense(pattern, 2048) == is_dense
+    monkeypatch.setattr(cost, "has_slow_blas", lambda: False)
+    assert cost.prefers_own_dense(pattern, cost.FULL_TOKENS) and not cost.prefers_own_dense(pattern, 2048)
+
+
+def test_spills_are_counted_in_loops_of_several_blocks():
+    assembly = """f:
+.LBB0_1:
+        vmovups %ymm3, 64(%rsp)
+.LBB0_2:
+        vfmadd231ps %ymm0, %ymm1, %ymm2
+        je .LBB0_3
+        vmovups 32(%rsp), %ymm0
+.LBB0_3:
+        vfmadd231ps %ymm0, %ymm1, %ymm2
+        jne .LBB0_2
+        jne .LBB0_1
+        retq
+.Lfunc_end0:
+"""
+    assert list(spills.inner_loops(assembly)) == [spills.Loop("f", fmas=2, spills=1)]
