@@ -1,6 +1,7 @@
 """Whether a product is faster sparse or dense. It is an estimate, not a timing, so that a run repeats bit for bit.
 
-Costs are in cycles of one core, fitted on Zen 3 and Zen 4. Those of the matrix units come from the makers' peak rates.
+Costs are in cycles of one core, fitted on Zen 3, Zen 4 and Ice Lake. Those of the matrix units come from the makers'
+peak rates.
 """
 
 import functools
@@ -17,7 +18,7 @@ MOST_COMPACT_DENSITY = 0.35
 FULL_TOKENS = 64  # up to which a matrix with its zeros is faster in our own kernel than in BLAS
 
 _DENSE_FMA, _DENSE_BYTE = 0.7, 0.06
-_SLOW_DENSE_FMA = 1.2
+_SLOW_DENSE_FMA, _FAST_DENSE_FMA = 1.2, 0.5  # MKL's with AVX-512, on AMD's CPUs and on Intel's
 _SPARSE_FMA = {1: 1.3, 2: 1.05, 4: 0.9}  # by the height of a group
 _SPARSE_VALUE, _TRANSPOSE, _MOVE = 1.0, 4.0, 3.0
 _HALF_RATES = {  # of torch's dense product over fp32's, with the best instructions that the CPU has
@@ -42,7 +43,15 @@ def prefers_own_dense(pattern: Pattern, tokens: int) -> bool:
 
 def prefers_dense(pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dense: bool, groups: int = 1) -> bool:
     """Whether torch's product is faster than the sparse one."""
-    return _is_faster(_SLOW_DENSE_FMA if has_slow_blas() else _DENSE_FMA, pattern, tokens, dtype, stored_dense, groups)
+    return _is_faster(_blas_fma(), pattern, tokens, dtype, stored_dense, groups)
+
+
+def _blas_fma() -> float:
+    from ...jit.target import current_target
+
+    if has_slow_blas():
+        return _SLOW_DENSE_FMA
+    return _FAST_DENSE_FMA if current_target().name == "avx512" else _DENSE_FMA
 
 
 def _is_faster(
