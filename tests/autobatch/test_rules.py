@@ -186,6 +186,7 @@ def test_each_item_gets_its_own_dropout(items):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_op_sample_that_torch_has_for_a_rule_matches_the_loop():
     from torch.testing._internal.common_methods_invocations import op_db
 

@@ -15,6 +15,7 @@ from tests.oracle import randn
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ddp_and_fsdp_give_the_gradients_of_one_process():
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += ["--nproc-per-node=2", Path(__file__).with_name("distributed_worker.py")]
