@@ -48,15 +48,28 @@ def _dot(a: tl.tensor, b: tl.tensor, WIDE: tl.constexpr, PRECISION: tl.constexpr
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` spends three more instructions on results below the least normal number."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def _span(at: tl.tensor, count: tl.tensor, others: tl.tensor, before: tl.tensor, after: tl.tensor) -> tl.tuple:
+    """For each of a program's positions: the first one of the other side that it meets, and how many."""
+    first = tl.maximum(at - before, 0)
+    size = tl.where(at < count, tl.maximum(tl.minimum(at + after + 1, others) - first, 0), 0)
+    return first[:, None], size.to(tl.uint32)[:, None]
+
+
+@triton.jit
 def _restricted(
-    scores: tl.tensor, i: tl.tensor, j: tl.tensor, limits: tl.tuple, bias: tl.tensor, bias_steps: tl.tuple
+    scores: tl.tensor, own: tl.tensor, other: tl.tensor, span: tl.tuple, bias: tl.tensor, bias_steps: tl.tuple
 ) -> tl.tensor:
-    """The scores of queries `i` and keys `j` with their bias, and -inf where the key is not seen."""
-    queries, keys, before, after = limits
-    seen = (i < queries) & (j < keys) & (j >= i - before) & (j <= i + after)
+    """The scores with their bias, and -inf outside the span. Unsigned, one comparison tests both its ends."""
+    seen = (other[None, :] - span[0]).to(tl.uint32, bitcast=True) < span[1]
     if bias is not None:
-        start, query_step, key_step = bias_steps
-        scores += tl.load(bias + start + i * query_step + j * key_step, seen, 0.0).to(scores.dtype)
+        start, own_step, other_step = bias_steps
+        scores += tl.load(bias + start + own[:, None] * own_step + other[None, :] * other_step, seen, 0.0).to(scores.dtype)
     return tl.where(seen, scores, -float("inf"))
 
 
@@ -71,7 +84,8 @@ def attention_forward(
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     head, item, query_start, key_start, pair_start, queries, keys, first = _task(table, heads)
-    i, limits, factor = first + tl.arange(0, ROWS), (queries, keys, before, after), tl.full((), scale, WIDE)
+    i, factor = first + tl.arange(0, ROWS), tl.full((), scale, WIDE)
+    span = _span(i, queries, keys, before, after)
     steps = item * bias_item + head * bias_head + pair_start * bias_pair, bias_query + keys * bias_pair, bias_key
     q = _load(query + query_start * query_stride + head * query_head_stride, i, queries, query_stride, DIM)
     key += key_start * key_stride + head // group * key_head_stride
@@ -81,10 +95,10 @@ def attention_forward(
     for start in range(tl.maximum(first - before, 0), tl.minimum(first + ROWS + after, keys), COLUMNS):
         j = start + tl.arange(0, COLUMNS)
         scores = _dot(q, tl.trans(_load(key, j, keys, key_stride, DIM)), WIDE, PRECISION) * factor
-        scores = _restricted(scores, i[:, None], j[None, :], limits, bias, steps)
+        scores = _restricted(scores, i, j, span, bias, steps)
         higher = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(higher == -float("inf"), 0.0, higher)
-        weights, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
+        weights, decay = _exp(scores - shift[:, None]), _exp(peak - shift)
         peak, weight_sum = higher, weight_sum * decay + tl.sum(weights, 1)
         if DROPS:
             row = (query_start + i[:, None]) * heads + head
@@ -110,7 +124,8 @@ def attention_backward_queries(
 ) -> None:  # fmt: skip
     """It also writes the bias's gradient, and for the keys' kernel each query's `deltas`: its output times its grad."""
     head, item, query_start, key_start, pair_start, queries, keys, first = _task(table, heads)
-    i, limits, factor = first + tl.arange(0, ROWS), (queries, keys, before, after), tl.full((), scale, WIDE)
+    i, factor = first + tl.arange(0, ROWS), tl.full((), scale, WIDE)
+    span = _span(i, queries, keys, before, after)
     steps = item * bias_item + head * bias_head + pair_start * bias_pair, bias_query + keys * bias_pair, bias_key
     q = _load(query + query_start * query_stride + head * query_head_stride, i, queries, query_stride, DIM)
     key += key_start * key_stride + head // group * key_head_stride
@@ -126,12 +141,12 @@ def attention_backward_queries(
         j = start + tl.arange(0, COLUMNS)
         k = _load(key, j, keys, key_stride, DIM)
         scores = _dot(q, tl.trans(k), WIDE, PRECISION) * factor
-        scores = _restricted(scores, i[:, None], j[None, :], limits, bias, steps)
+        scores = _restricted(scores, i, j, span, bias, steps)
         weight_grad = _dot(g, tl.trans(_load(value, j, keys, value_stride, VALUE_DIM)), WIDE, PRECISION)
         if DROPS:
             row = (query_start + i[:, None]) * heads + head
             weight_grad *= dropout_factor(row, j[None, :], seed, threshold, tl.full((), gain, WIDE))
-        score_grad = tl.exp(scores - peak[:, None]) * inverse[:, None] * (weight_grad - delta[:, None])
+        score_grad = _exp(scores - peak[:, None]) * inverse[:, None] * (weight_grad - delta[:, None])
         if pair_grad is not None:
             pair = pair_start + i[:, None].to(tl.int64) * keys + j[None, :]
             tl.store(pair_grad + pair * heads + head, score_grad, (i[:, None] < queries) & (j[None, :] < keys))
@@ -152,13 +167,14 @@ def attention_backward_keys(
 ) -> None:  # fmt: skip
     """Scores are `(keys, queries)` here. A program serves all the query heads that share its key head."""
     key_head, item, query_start, key_start, pair_start, queries, keys, first = _task(table, heads // group)
-    j, limits, factor = first + tl.arange(0, ROWS), (queries, keys, before, after), tl.full((), scale, WIDE)
+    j, factor = first + tl.arange(0, ROWS), tl.full((), scale, WIDE)
+    span = _span(j, keys, queries, after, before)
     k = _load(key + key_start * key_stride + key_head * key_head_stride, j, keys, key_stride, DIM)
     v = _load(value + key_start * value_stride + key_head * value_head_stride, j, keys, value_stride, VALUE_DIM)
     of_keys, of_values = tl.zeros(k.shape, WIDE), tl.zeros(v.shape, WIDE)
     for member in range(group):
         head = key_head * group + member
-        steps = item * bias_item + head * bias_head + pair_start * bias_pair, bias_query + keys * bias_pair, bias_key
+        steps = item * bias_item + head * bias_head + pair_start * bias_pair, bias_key, bias_query + keys * bias_pair
         own_query = query + query_start * query_stride + head * query_head_stride
         own_grad, own_stats = grad + (query_start * heads + head) * VALUE_DIM, stats + 2 * head * total + query_start
         for start in range(tl.maximum(first - after, 0), tl.minimum(first + ROWS + before, queries), COLUMNS):
@@ -167,8 +183,8 @@ def attention_backward_keys(
             g = _load(own_grad, i, queries, heads * VALUE_DIM, VALUE_DIM)
             peak, inverse = tl.load(own_stats + i, i < queries, 0.0), tl.load(own_stats + total + i, i < queries, 0.0)
             scores = _dot(k, tl.trans(q), WIDE, PRECISION) * factor
-            scores = _restricted(scores, i[None, :], j[:, None], limits, bias, steps)
-            weights = tl.exp(scores - peak[None, :]) * inverse[None, :]
+            scores = _restricted(scores, j, i, span, bias, steps)
+            weights = _exp(scores - peak[None, :]) * inverse[None, :]
             kept, weight_grad = weights, _dot(v, tl.trans(g), WIDE, PRECISION)
             if DROPS:
                 row = (query_start + i[None, :]) * heads + head
