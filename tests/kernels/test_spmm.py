@@ -192,12 +192,12 @@ def test_compiles_for_every_target_with_no_spill_in_its_products(name):
 
 
 @pytest.mark.parametrize("count", [1, 5])
-@pytest.mark.parametrize("shape", [(1, 2), (50, 129), (2500, 70)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 2), (50, 1900), (2500, 70)], ids=str)
 def test_a_matrix_with_its_zeros_times_many_tokens(threads, count, shape):
     threads(count)
     weight, bias = torch.randn(shape), torch.randn(shape[0])
     weight[0, 0] = 0
-    for tokens in (65, 200):
+    for tokens in (49, 65, 200):
         x = torch.randn(tokens, shape[1] + 3)[:, 3:]
         found = cpu.linear(x, weight.flatten(), bias, Pattern.of(weight), "relu")
         assert_near(found, F.linear(x.double(), weight.double(), bias.double()).relu(), torch.float32)
@@ -209,7 +209,7 @@ def test_a_slow_blas_does_not_send_a_mostly_dense_matrix_to_the_sparse_kernel(mo
     monkeypatch.setattr(cost, "has_slow_blas", lambda: True)
     assert cost.prefers_own_dense(pattern, 2048) == is_dense
     monkeypatch.setattr(cost, "has_slow_blas", lambda: False)
-    assert cost.prefers_own_dense(pattern, cost.FULL_TOKENS) and not cost.prefers_own_dense(pattern, 2048)
+    assert cost.prefers_own_dense(pattern, cost.FULL_TOKENS) and not cost.prefers_own_dense(pattern, 65)
 
 
 def test_spills_are_counted_in_loops_of_several_blocks():

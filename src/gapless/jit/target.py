@@ -40,6 +40,15 @@ class Target:
         return self.name != "generic"
 
     @property
+    def is_zen(self) -> bool:
+        """Whether it is one of AMD's CPUs, whose caches want other sizes and prefetches than Intel's."""
+        return self.tuned_for.startswith("znver")
+
+    @property
+    def is_intel_avx512(self) -> bool:
+        return self.name == "avx512" and not self.is_zen
+
+    @property
     def multiplies_pairs(self) -> bool:
         """Whether one instruction multiplies two bf16 in each lane."""
         return "avx512bf16" in self.features

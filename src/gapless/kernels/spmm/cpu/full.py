@@ -16,6 +16,7 @@ from ....jit import (
     minimum,
     round_up,
     routine,
+    where,
 )
 from ....jit.tiles import multiply, new_tile, register_tile
 from ..cost import FULL_TOKENS
@@ -24,6 +25,8 @@ from .product import bias_of, start_from_bias
 
 FULL_ROWS = 48  # of a task
 _TOKENS = 4  # of a register tile
+_AHEAD = 128  # weights
+_FEW_FROM_L2 = 48  # tokens, past which a panel in L2 is the faster
 _CHANGING = ("x", "values", "bias", "out")
 
 
@@ -31,7 +34,7 @@ def full_launch(shape: tuple[int, int], tokens: int, stride: int, dtype: torch.d
     """It takes x, the values, the bias and the result."""
     (rows, columns), work = shape, shape[0] * shape[1] * tokens
     sizes = {"rows": rows, "columns": columns, "tokens": tokens, "x_stride": stride}
-    if tokens <= FULL_TOKENS:
+    if tokens <= (_FEW_FROM_L2 if current_target().is_intel_avx512 else FULL_TOKENS):
         return Launch(full_product(dtype, activation), -(-rows // FULL_ROWS), work, _CHANGING, **sizes)
     (width, _, most_rows), threads = _sizes(current_target(), dtype), torch.get_num_threads()
     panels = -(-tokens // width)
@@ -42,9 +45,13 @@ def full_launch(shape: tuple[int, int], tokens: int, stride: int, dtype: torch.d
 
 
 def _sizes(target: Target, dtype: torch.dtype) -> tuple[int, int, int]:
-    """The tokens and the columns of a panel, which fills two thirds of L1, and the rows of a task."""
+    """The tokens and the columns of a panel, and the rows of a task.
+
+    On Intel's AVX-512, a panel in L2 keeps the FMAs busy, and the long runs of weights then need no prefetch.
+    """
     row_bytes = register_tile(target)[1] * target.vector_bytes
-    depth, rows = round_up(2 * target.l1_bytes // (3 * row_bytes), 32), target.l2_bytes // (2 * row_bytes)
+    panel_bytes = target.l2_bytes // 6 if target.is_intel_avx512 else 2 * target.l1_bytes // 3
+    depth, rows = round_up(panel_bytes // row_bytes, 32), target.l2_bytes // (2 * row_bytes)
     return row_bytes // dtype.itemsize, depth, round_up(rows, FULL_ROWS)
 
 
@@ -65,9 +72,10 @@ def full_product_of_many(k: Builder, dtype: torch.dtype, activation: str | None)
             x.load(panel, tokens, column, span)
             with k.blocks(0, held, height) as (row, size):
                 part = weights.at(first + row, column)
-                with k.loop(0, span, CACHE_LINE // dtype.itemsize) as at:
-                    for r in range(height):
-                        part.at(2 * height + r).data.prefetch(at, level=2)
+                if not k.target.is_intel_avx512:
+                    with k.loop(0, span, CACHE_LINE // dtype.itemsize) as at:
+                        for r in range(height):
+                            part.at(2 * height + r).data.prefetch(at, level=2)
                 multiply(k, sums.at(row), part, panel, size, span, tokens.size, True)
         out.store(sums, tokens, first, held, activation)
 
@@ -98,14 +106,20 @@ def full_product(k: Builder, dtype: torch.dtype, activation: str | None) -> None
 def _dots(
     k: Builder, sums: Matrix, weights: Matrix, x: Matrix, rows: Value, columns: Value, height: int, tokens: int
 ) -> None:
-    """Past the last of the `rows`, it reads that one again."""
+    """Past the last of the `rows`, it reads that one again.
+
+    Zen is fastest with the next rows prefetched into L2. That costs Ice Lake a sixth, and it wants a short lead to L1.
+    """
     dtype = weights.data.dtype
     lines = [weights.at(minimum(r, rows - 1)).data for r in range(height)]
     totals = [[k.variable(k.vector(0, dtype)) for _ in range(tokens)] for _ in lines]
     for at, count in k.strips(columns, k.lanes(dtype)):
         loaded = [line.load(at, count) for line in lines]
         for line in lines:
-            line.prefetch(at + columns * height, level=2)
+            if k.target.is_zen:
+                line.prefetch(at + columns * height, level=2)
+            else:
+                line.prefetch(at + _AHEAD + where(at + _AHEAD < columns, 0, columns * (height - 1)))
         for t in range(tokens):
             features = x.at(t).data.load(at, count)
             for row, weight in zip(totals, loaded, strict=True):
