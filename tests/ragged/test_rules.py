@@ -192,6 +192,14 @@ def test_a_product_reads_a_long_dense_operand_by_position_when_lengths_are_equal
     torch.testing.assert_close((x @ table).unbind(), tuple(item @ table[:3, : item.size(2)] for item in x))
 
 
+@pytest.mark.parametrize("tail", [(3, 0), (0, 3), (0, 0)], ids=str)
+def test_items_with_no_features_flatten_to_a_row_for_each_position(tail):
+    x = gl.pack(randn([2, 4, 1], *tail)).requires_grad_()
+    rows = x.flatten(0, 1)
+    assert rows.shape == (7, *tail) and rows.requires_grad
+    assert [item.shape for item in rows.unflatten(0, x.shape[:2]).unbind()] == [item.shape for item in x.unbind()]
+
+
 def test_unflatten_infers_a_size_for_an_empty_item():
     assert_matches_items(lambda x: x.unflatten(2, (2, -1)), randn([(3, 4), (0, 4), (1, 2)]))
 

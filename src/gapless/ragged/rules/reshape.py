@@ -48,11 +48,12 @@ def flatten(op: Op, x: RaggedTensor, start_dim: int = 0, end_dim: int = -1) -> t
     shape, start, stop = shape_of(x), x._form.dim(start_dim), x._form.dim(end_dim) + 1
     if start >= stop:
         raise ValueError(f"flatten needs start_dim ({start_dim}) at or before end_dim ({end_dim}).")
-    merged = (
-        -1
-        if BATCH in x._form.dims[start:stop] and stop - start > 1
-        else math.prod(shape[start + 1 : stop], start=shape[start])
-    )
+    joins_items = BATCH in x._form.dims[start:stop] and stop - start > 1
+    for dim, kind in enumerate(x._form.dims if joins_items and not stored(x).numel() else ()):
+        if kind == STATIC and not shape[dim] and not start <= dim < stop:  # beside it, -1 could be any size
+            filled = x.sum(dim, keepdim=True, dtype=x.dtype).flatten(start, stop - 1)
+            return filled.narrow(dim if dim < start else dim - len(shape), 0, 0)
+    merged = -1 if joins_items else math.prod(shape[start + 1 : stop], start=shape[start])
     return x.reshape(*shape[:start], shape[start] if stop - start == 1 else merged, *shape[stop:])
 
 
