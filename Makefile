@@ -6,8 +6,9 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 ON_THE_CPU := -m "not slow and not long and not interpreted and not gpu"
 KERNEL_TESTS := tests/jit tests/kernels
 LAYER_TESTS := tests/equivariant tests/sparse/test_layers.py
-on_narrower_targets = for target in $$($(BIN)/python -c "from gapless import jit; print(*jit.runnable_targets()[1:])"); do \
-	echo "GAPLESS_CPU=$$target"; GAPLESS_CPU=$$target $(PYTEST) $(ON_THE_CPU) $(1) || exit; done
+# Runs the tests $(2) on the slice $(1) of the targets that this CPU can run, the widest first.
+on_targets = for target in $$($(BIN)/python -c "from gapless import jit; print(*jit.runnable_targets()[$(1)])"); do \
+	echo "GAPLESS_CPU=$$target"; GAPLESS_CPU=$$target $(PYTEST) $(ON_THE_CPU) $(2) || exit; done
 # Makes an environment that sees the main one's packages after its own.
 on_top = $(PYTHON) -m venv $(1) && $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CURDIR)/src', sep='\n')" \
 	> $$(echo $(1)/lib/python*/site-packages)/main.pth
@@ -17,15 +18,16 @@ on_top = $(PYTHON) -m venv $(1) && $(BIN)/python -c "import site; print(site.get
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
 
-# The widest target and Triton's interpreter, then the tests of generated code on each narrower target.
+# The widest target and Triton's interpreter, then the tests of generated code on the next narrower target.
 # What would take this too near to 15 minutes is in test-long.
 test: lint
 	$(PYTEST) -m "not example and not long"
-	$(call on_narrower_targets,$(KERNEL_TESTS))
+	$(call on_targets,1:2,$(KERNEL_TESTS))
 
 test-long: $(VENV)/.has-dev
 	$(PYTEST) -m "example or long"
-	$(call on_narrower_targets,$(LAYER_TESTS))
+	$(call on_targets,2:,$(KERNEL_TESTS))
+	$(call on_targets,1:,$(LAYER_TESTS))
 
 # These packages pin different versions of e3nn, so each gets an environment of its own on top of the main one.
 test-potentials: $(VENV)/.has-dev
