@@ -12,11 +12,15 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import gapless as gl
+from gapless.autobatch import catalog
+from gapless.autobatch.recorder import Recorder
+from gapless.cached import cached_property
 from gapless.jit import threads
 from tests.differential.seeds import seeds
 from tests.reliability.isolation import isolated
@@ -79,6 +83,40 @@ def fork_while_a_thread_runs(build):
 @pytest.mark.parametrize("build", QUICK)
 def test_a_fork_after_kernels_have_run(build):
     isolated(fork_while_a_thread_runs, build)
+
+
+def test_no_cached_property_has_a_lock_that_a_fork_could_leave_held():
+    class Gate:
+        @cached_property
+        def passed(self):
+            return both.wait(10) >= 0
+
+    both = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(lambda _: Gate().passed, range(2)))
+    users = [file.name for file in Path(gl.__file__).parent.rglob("*.py") if "functools.cached_" in file.read_text()]
+    assert users == ["cached.py"]
+
+
+def test_a_map_on_another_thread_does_not_change_how_calls_are_grouped():
+    def counts(interrupt):
+        report, stock = gl.MapReport(), Recorder.add
+
+        def add(recorder, *args):
+            if recorder.tape.report is report and interrupt:
+                (other := threading.Thread(target=gl.map, args=(lambda x: len(x + 1), items))).start()
+                other.join()
+            return stock(recorder, *args)
+
+        with (
+            mock.patch.object(Recorder, "add", add),
+            mock.patch.object(catalog, "Resizer", wraps=catalog.Resizer) as made,
+        ):
+            gl.map(model, items, report=report)
+        return made.call_count, report.calls, report.groups
+
+    model, items = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), [torch.ones(n, 4) for n in (2, 3, 5)]
+    assert counts(True) == counts(False)
 
 
 def press_ctrl_c_in_training(build, count):

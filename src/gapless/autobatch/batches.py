@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..cached import cached_property
 from ..kernels.devices import on_device
 from ..kernels.offsets import Integers, running_sum
 from ..ragged import RaggedTensor, pack
@@ -33,12 +33,12 @@ class Batch:
         self.size = size
         self.is_dense = size is not None and type(tensor) is not RaggedTensor
 
-    @functools.cached_property
+    @cached_property
     def rows(self) -> Sequence[torch.Tensor]:
         with torch.enable_grad():
             return items_of(self.tensor) if type(self.tensor) is RaggedTensor else self.tensor.unbind()
 
-    @functools.cached_property
+    @cached_property
     def gathered_from(self) -> Source:
         return Source(self.tensor)
 
@@ -60,7 +60,7 @@ class Batch:
             with torch.enable_grad():
                 known.update(zip(rows, gather([self.gathered_from], [rows], None).unbind(), strict=True))
 
-    @functools.cached_property
+    @cached_property
     def entries(self) -> tuple[Batch, list[int]] | None:
         """The entries along each row's first dim as a batch of their own, and where each row's start."""
         x = self.tensor

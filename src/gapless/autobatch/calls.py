@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ..cached import cached_property
 from ..quiet import no_warnings
 from ..ragged.dispatch import Op, name_of, named, writes_first_operand
 from ..ragged.trees import leaves, mapped
@@ -99,7 +100,7 @@ class Call:
         self.aliases = tuple(output.alias for output in self.outputs)
         self.is_view = any(alias is not None for alias in self.aliases)
 
-    @functools.cached_property
+    @cached_property
     def first_entry(self) -> int | None:
         """Where `x[i]` or `x[i:j]` starts; None for any other call."""
         if self.op is not torch.Tensor.__getitem__ or len(self.inputs) > 1 or not self.inputs[0].shape:
@@ -109,7 +110,7 @@ class Call:
             return index + length * (index < 0)
         return index.indices(length)[0] if type(index) is slice and index.step is None else None
 
-    @functools.cached_property
+    @cached_property
     def promotes_differently(self) -> bool:
         """A tensor of no dims yields to the dtype of one that has dims. In a batch it would have one itself."""
         scalars, others = ({meta.dtype for meta in self.inputs if bool(meta.shape) == has} for has in (False, True))

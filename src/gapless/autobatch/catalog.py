@@ -25,8 +25,9 @@ def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, 
     siblings = _families.get((op, state, constants)) or _families.setdefault((op, state, constants), {})
     if metas not in siblings:
         with without_torch_function():
-            call = siblings[metas] = Call(op, args, kwargs, metas, state, constants)
+            call = Call(op, args, kwargs, metas, state, constants)
         call.siblings, call.signature = siblings, _signatures.setdefault(signature_of(call), _Signature())
+        siblings.setdefault(metas, call)  # only now, so that no other thread sees it without its signature
         if (_count := (_count + 1) % _MOST_CALLS) == 0:
             _families.clear()
     return siblings[metas]

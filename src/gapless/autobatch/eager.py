@@ -9,7 +9,7 @@ from ..ragged.dispatch import Op, name_of, named
 from ..ragged.trees import leaves, mapped
 from ..torch_private import PLAIN, storage_id
 from .calls import BLANKS, meta_of, tensors_in
-from .graph import Lazy, family, located, make_real, size_reads
+from .graph import Lazy, current, family, located, make_real
 from .items import Crew, Worker
 from .tape import Tape
 
@@ -49,7 +49,7 @@ class Eager:
             return op(_peek(args[0]))
         if op in BLANKS and args and type(args[0]) in (Lazy, torch.Tensor) and len(tensors_in((args, kwargs))) == 1:
             meta = args[0]._meta if type(args[0]) is Lazy else meta_of(args[0])
-            size_reads[0] += 1
+            current.size_reads += 1
             blank = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=meta.device)
             return self.make(op, (blank, *args[1:]), kwargs)
         self.effects += 1

@@ -15,8 +15,13 @@ from ..torch_private import become, without_torch_function
 from .batches import Batch, Column, Row
 from .calls import Call, Meta
 
-current = threading.local()  # `recorder`, on a thread that runs an item
-size_reads = [0]  # counts the times that Python learns of a size, and so may act on it
+
+class _Current(threading.local):
+    recorder: Any = None  # on a thread that runs an item
+    size_reads = 0  # counts the times that Python learns of a size, and so may act on it
+
+
+current = _Current()
 
 
 class Step:
@@ -129,7 +134,7 @@ class Lazy(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        recorder = getattr(current, "recorder", None)
+        recorder = current.recorder
         if recorder is None:
             raise RuntimeError("a tensor from a gapless.map that failed, or runs on another thread, has no value.")
         return recorder.outside_mode(op, args, kwargs or {})
@@ -144,7 +149,7 @@ class Lazy(torch.Tensor):
     is_meta = property(lambda self: self._meta.device.type == "meta")
 
     def size(self, dim: int | None = None) -> Any:
-        size_reads[0] += 1
+        current.size_reads += 1
         return self._meta.shape if dim is None else self._meta.shape[dim]
 
     def dim(self) -> int:

@@ -5,6 +5,7 @@ They act only on its threads.
 """
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -19,17 +20,19 @@ from .modules import call_module
 
 _lock, _users = threading.Lock(), 0
 _stock: dict[str, Any] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    recorder = getattr(current, "recorder", None)
+    recorder = current.recorder
     if recorder is None or recorder.eager.is_paused:
         return _stock["call"](module, *args, **kwargs)
     return call_module(recorder, _stock["call"], module, args, kwargs)
 
 
 def _set_attribute(module: nn.Module, name: str, value: Any) -> None:
-    recorder = getattr(current, "recorder", None)
+    recorder = current.recorder
     if recorder and not recorder.eager.is_paused:
         old = getattr(module, name, value)
         if old is not value and not (type(old) is type(value) and isinstance(old, int | float | str) and old == value):
@@ -38,7 +41,7 @@ def _set_attribute(module: nn.Module, name: str, value: Any) -> None:
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder, apply = getattr(current, "recorder", None), _stock["apply"].__get__(None, cls)
+    recorder, apply = current.recorder, _stock["apply"].__get__(None, cls)
     if recorder is None or recorder.eager.is_paused:
         return apply(*args, **kwargs)
     eager, tensors = recorder.eager, tensors_in((args, kwargs))

@@ -14,7 +14,7 @@ from ..torch_private import hooks_ever_added, storage_id, without_torch_function
 from . import catalog
 from .batches import Batch
 from .calls import Meta, Operand, filled, tensors_in
-from .graph import Lazy, Node, Program, Step, Value, family, size_reads
+from .graph import Lazy, Node, Program, Step, Value, current, family
 from .purity import Guard, guards_if_pure
 from .recorder import Recorder, Unrecordable, state
 from .tape import Shared
@@ -61,7 +61,7 @@ def call_module(recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwa
             traced = _resized(recorder, key)
         if traced and (not traced.guards or all(names.get(name) is value for names, name, value in traced.guards)):
             outputs = recorder.add(traced.program, operands, sys._getframe(2))
-            size_reads[0] += traced.reads_sizes
+            current.size_reads += traced.reads_sizes
             return tuple(outputs) if traced.result is tuple else filled(traced.result, outputs)
     return _record(recorder, stock, module, args, kwargs, tuple(key) if traced is None else (), operands)
 
@@ -88,7 +88,7 @@ def _record(
     tape, name = recorder.tape, (id(module), hooks_ever_added())
     facts = tape.modules.get(name) or tape.modules.setdefault(name, _Facts(module))
     before = [x._value if type(x) is Lazy else x for x in operands]
-    reads = size_reads[0]
+    reads = current.size_reads
     start, effects, scope = len(tape.pending), recorder.eager.effects, recorder.scope
     recorder.scope, was_tracing = id(module) if facts.is_scope else scope, recorder.is_tracing
     recorder.is_tracing = bool(key) and facts.guards is not None
@@ -105,7 +105,7 @@ def _record(
     if key and operands and facts.guards is not None and not has_list:
         is_clean = effects == recorder.eager.effects and len(tape.pending) > start
         with without_torch_function():
-            reads_sizes = size_reads[0] != reads
+            reads_sizes = current.size_reads != reads
             merged = is_clean and _merged(recorder, facts, key, operands, before, start, result)
         tape.modules[key] = merged and _Traced(merged[0], merged[1], facts.guards, reads_sizes)
         if merged and not reads_sizes:

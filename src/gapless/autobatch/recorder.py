@@ -16,7 +16,7 @@ from . import catalog
 from .batches import Batch
 from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, written
 from .eager import Eager
-from .graph import Lazy, Node, Origin, Program, Step, Value, family, new_lazy, size_reads
+from .graph import Lazy, Node, Origin, Program, Step, Value, current, family, new_lazy
 from .items import Crew, Worker
 from .rules import RULES
 from .rules.pointwise import POINTWISE
@@ -69,7 +69,7 @@ class Recorder(TorchFunctionMode):
         if self.eager.is_paused:
             return op(*args, **kwargs or {})
         if op in _METADATA and args:
-            size_reads[0] += op in _SIZES and type(args[0]) is not torch.nn.Parameter
+            current.size_reads += op in _SIZES and type(args[0]) is not torch.nn.Parameter
             return op(args[0]._meta.blank if type(args[0]) is Lazy else args[0], *args[1:], **kwargs or {})
         key: list[Any] = [op, self.scope, state()]
         operands: list[Any] = []
@@ -185,7 +185,7 @@ class Recorder(TorchFunctionMode):
                 return call.inputs[0].requires_grad
             return self.eager.run(call.op, args, kwargs)
         if call.name == "unbind" and not (args[1:] or [kwargs.get("dim")])[0]:
-            size_reads[0] += 1
+            current.size_reads += 1
             # Entry by entry, so that items of different lengths make the same calls.
             return tuple(self.__torch_function__(_INDEX, (), (args[0], n)) for n in range(len(call.metas)))
         alias, is_same = call.outputs[0][1:]
@@ -222,7 +222,7 @@ class Recorder(TorchFunctionMode):
 
     def _write(self, call: Call, args: Any, kwargs: Any, operands: list[Any]) -> Any:
         """A pointwise change to a lazy tensor that has no aliases is recorded as its out-of-place form."""
-        size_reads[0] += 1  # whether it has aliases may depend on the strides
+        current.size_reads += 1  # whether it has aliases may depend on the strides
         target = args[0] if args else None
         op = call.op if kwargs.get("inplace") and call.op in RULES else _OUT_OF_PLACE.get(call.op)
         if op and type(target) is Lazy and not target._origin and len(family(target)) == 1:

@@ -31,7 +31,7 @@ def map(fn: Callable[..., Result], *iterables: Iterable[Any], report: MapReport 
     """
     if not callable(fn) or not iterables:
         raise TypeError("gapless.map takes a function and at least one iterable, as map does.")
-    if getattr(current, "recorder", None) or is_transformed():  # inside a `map`, these calls join the others
+    if current.recorder or is_transformed():  # inside a `map`, these calls join the others
         return list(builtins.map(fn, *iterables))
     items = list(zip(*iterables, strict=False))
     results: list[Any] = [None] * len(items)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from ..cached import cached_property
 from ..kernels.devices import host_tensor, on_device, queue_of
 from ..kernels.offsets import Integers, running_sum, spans
 
@@ -55,12 +55,12 @@ class Layout:
     def resized(self, axis: int, lengths: Integers) -> Layout:
         return Layout.of(*(lengths if n == axis else self.lengths(n) for n in range(self.axes)))
 
-    @functools.cached_property
+    @cached_property
     def offsets(self) -> torch.Tensor:
         """`(batch + 1,)` on the host, for kernels."""
         return host_tensor(self.starts)
 
-    @functools.cached_property
+    @cached_property
     def cells(self) -> tuple[Integers, list[Integers]]:
         """Each packed row's item, and its position along each axis."""
         items, rest = spans(self.counts)

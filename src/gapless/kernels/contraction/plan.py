@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...cached import cached_property
+
 # What an operand has a row for. On a graph, a sample is an edge, and picks the rows of its two nodes.
 SAMPLE, SENDER, RECEIVER, SHARED = KINDS = ("sample", "sender", "receiver", "shared")
 _FORMAT = 1  # of the text, which exported programs hold
@@ -104,7 +106,7 @@ class Contraction:
     results: tuple[Operand, ...]
     paths: tuple[Path, ...]
 
-    @functools.cached_property
+    @cached_property
     def text(self) -> str:
         """All of it in a string, which is how the operator takes it."""
         numbers = {terms: n for n, terms in enumerate(dict.fromkeys(path.terms for path in self.paths))}
@@ -116,7 +118,7 @@ class Contraction:
         """Different for each content, since it keys the kernel cache."""
         return f"Contraction({hashlib.sha256(self.text.encode()).hexdigest()[:32]})"
 
-    @functools.cached_property
+    @cached_property
     def on_graph(self) -> bool:
         return any(operand.rows in (SENDER, RECEIVER) for operand in self.operands + self.results)
 

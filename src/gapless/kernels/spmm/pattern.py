@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from ...cached import cached_property
 from ..devices import host_tensor
 from ..offsets import Integers, running_sum
 
@@ -144,7 +144,7 @@ class Pattern:
         differences = np.bincount(owners[above != self.indices], minlength=self.rows)
         return (differences == 0) & (lengths == np.concatenate(([-1], lengths[:-1])))
 
-    @functools.cached_property
+    @cached_property
     def block(self) -> tuple[int, int]:
         """The largest blocks that are each full or empty. Those at the matrix's far edges may be cut short."""
         if not self.count:
