@@ -200,6 +200,21 @@ def test_items_with_no_features_flatten_to_a_row_for_each_position(tail):
     assert [item.shape for item in rows.unflatten(0, x.shape[:2]).unbind()] == [item.shape for item in x.unbind()]
 
 
+@pytest.mark.parametrize("lengths", [[5], [1], [5, 2]], ids=str)
+def test_heads_that_were_items_join_their_item_again(lengths):
+    def fn(x):
+        batch, length, width = x.shape
+        heads = x.view(batch, length, 3, 2).transpose(1, 2).reshape(batch * 3, length, 2).softmax(1)
+        return heads.view(batch, 3, length, 2).cumsum(1).transpose(1, 2).reshape(batch, length, width)
+
+    assert_matches_items(fn, randn(lengths, 6))
+
+
+def test_diff_refuses_a_negative_order():
+    with pytest.raises(ValueError, match="-1"):
+        gl.pack(randn([2, 3], 4)).diff(-1, 1)
+
+
 def test_unflatten_infers_a_size_for_an_empty_item():
     assert_matches_items(lambda x: x.unflatten(2, (2, -1)), randn([(3, 4), (0, 4), (1, 2)]))
 
@@ -324,6 +339,27 @@ def test_an_op_with_no_rule_runs_item_by_item_with_one_warning():
         for _ in range(2):
             assert_matches_items(fn, randn([3, 5, 2], 4), torch.randn(3, 4).double())
     assert [str(w.message).split()[6] for w in caught] == ["fft_rfft", "cummax", "cdist", "median"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x.diff(0, 1), x.diff(0, 2)",
+        "x.roll(0, 1), x.roll(0, 2), x.roll((0, 0), (1, 2)), x.flip(())",
+        "x.repeat(1, 1, 1), x.tile((1,)), x.repeat_interleave(1, 1), x.repeat_interleave(1, 2)",
+        "F.pad(x, (0, 0)), F.pad(x, (0, 0, 0, 0)), F.pad(x.mT, (0, 0), 'reflect'), F.pad(x.mT, (0, 0), 'circular')",
+        "torch.cat([x], 1), torch.cat([x], 2), torch.stack([x], 1), torch.cat([x, x[:, :0]], 1)",
+        "F.max_pool1d(x.mT, 1), F.avg_pool1d(x.mT, 1), F.interpolate(x.mT, scale_factor=1)",
+        "x[..., :1].sum(2), x[..., :1].amax(2), x[..., :1].cumsum(2), x[..., :1].mean(2, keepdim=True)",
+        "x.triu(-9), x.tril(9), x ** 1, x[:, :, [0, 1, 2]], x.narrow_copy(2, 0, 3)",
+    ],
+)
+def test_an_op_that_changes_nothing_still_copies_where_torch_does(source):
+    for x in (torch.randn(1, 4, 3), gl.pack([torch.randn(4, 3), torch.randn(2, 3)])):
+        before = x.clone()
+        for number, y in enumerate(eval(source)):
+            y.add_(1)
+            assert torch.equal(x, before), f"result {number} shares the memory of a {type(x).__name__}"
 
 
 def test_dropout_keeps_the_expected_share_and_its_gradient_has_the_same_mask():

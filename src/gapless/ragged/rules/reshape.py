@@ -28,7 +28,10 @@ def reshape(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
         return mark(stored(x).view(args[0]), x._form) if same_width or x._form.static_tail else NotImplemented
     sizes = sizes_from(args)
     if sum(size == -1 for size in sizes) < 2 and min(sizes, default=0) >= -1:
-        for attempt in (_keeping_all_but_tail, _keeping_batch, _merging_batch, _regrouping_batch):
+        attempts = [_keeping_all_but_tail, _keeping_batch, _merging_batch, _regrouping_batch]
+        if sizes and isinstance(sizes[0], BatchSize) and sizes[0] == 1 < x._form.layout.batch:
+            attempts.insert(0, attempts.pop())  # in `(B, H, T, D)` with a batch of one, H only looks like the batch
+        for attempt in attempts:
             if (result := attempt(x, sizes)) is not None:
                 return result
     raise mixes_items(

@@ -109,6 +109,8 @@ def roll(op: Op, x: RaggedTensor, shifts: Any, dims: Any = ()) -> RaggedTensor:
 def diff(op: Op, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
     if varies(n):
         return NotImplemented
+    if n < 0:
+        raise ValueError(f"diff needs an order of 0 or more, not {n}.")
     if n:
         x = torch.cat([part for part in (prepend, x, append) if part is not None], dim)
     if isinstance(x, RaggedTensor) and x._form.dim(dim) == x._form.batch_dim:
@@ -117,4 +119,4 @@ def diff(op: Op, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None
     for _ in range(n):
         later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
         x = later ^ earlier if x.dtype == torch.bool else later - earlier
-    return x
+    return x if n else x.clone()
