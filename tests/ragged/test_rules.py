@@ -202,12 +202,11 @@ def test_items_with_no_features_flatten_to_a_row_for_each_position(tail):
 
 @pytest.mark.parametrize("lengths", [[5], [1], [5, 2]], ids=str)
 def test_heads_that_were_items_join_their_item_again(lengths):
-    def fn(x):
-        batch, length, width = x.shape
-        heads = x.view(batch, length, 3, 2).transpose(1, 2).reshape(batch * 3, length, 2).softmax(1)
-        return heads.view(batch, 3, length, 2).cumsum(1).transpose(1, 2).reshape(batch, length, width)
-
-    assert_matches_items(fn, randn(lengths, 6))
+    items = [item.transpose(0, 1) for item in randn(lengths, 3, 2)]
+    x = gl.pack(items, (1,))
+    joined = x.flatten(0, 1).softmax(1).unflatten(0, x.shape[:2])
+    torch.testing.assert_close(list(joined.unbind()), [item.softmax(1) for item in items])
+    assert [item.shape for item in joined.sum(1).unbind()] == [(length, 2) for length in lengths]
 
 
 def test_diff_refuses_a_negative_order():
