@@ -69,9 +69,8 @@ def _restricted(
     seen = (other[None, :] - span[0]).to(tl.uint32, bitcast=True) < span[1]
     if bias is not None:
         start, own_step, other_step = bias_steps
-        scores += tl.load(bias + start + own[:, None] * own_step + other[None, :] * other_step, seen, 0.0).to(
-            scores.dtype
-        )
+        places = start + own[:, None] * own_step + other[None, :] * other_step
+        scores += tl.load(bias + places, seen, 0.0).to(scores.dtype)
     return tl.where(seen, scores, -float("inf"))
 
 
