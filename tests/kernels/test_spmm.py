@@ -192,7 +192,7 @@ def test_compiles_for_every_target_with_no_spill_in_its_products(name):
 
 
 @pytest.mark.parametrize("count", [1, 5])
-@pytest.mark.parametrize("shape", [(1, 2), (50, 1900), (2500, 70)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 2), (50, 129), (50, 1900), (2500, 70)], ids=str)
 def test_a_matrix_with_its_zeros_times_many_tokens(threads, count, shape):
     threads(count)
     weight, bias = torch.randn(shape), torch.randn(shape[0])
@@ -210,6 +210,10 @@ def test_a_slow_blas_does_not_send_a_mostly_dense_matrix_to_the_sparse_kernel(mo
     assert cost.prefers_own_dense(pattern, 2048) == is_dense
     monkeypatch.setattr(cost, "has_slow_blas", lambda: False)
     assert cost.prefers_own_dense(pattern, cost.FULL_TOKENS) and not cost.prefers_own_dense(pattern, 65)
+    monkeypatch.setattr("gapless.jit.target.Target.is_intel_avx512", False)
+    assert not cost.prefers_own_dense(pattern, 2048)
+    monkeypatch.setattr("gapless.jit.target.Target.is_intel_avx512", True)
+    assert cost.prefers_own_dense(pattern, 128) or not is_dense
 
 
 def test_spills_are_counted_in_loops_of_several_blocks():
