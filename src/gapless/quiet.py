@@ -7,19 +7,22 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-_IGNORE = ("ignore", re.compile(""), Warning, None, 0)  # equal to no filter that `warnings` makes
+
+def no_warnings() -> contextlib.AbstractContextManager[None]:
+    return filtering("ignore", Warning)
 
 
 @contextlib.contextmanager
-def no_warnings() -> Iterator[None]:
+def filtering(action: str, category: type[Warning]) -> Iterator[None]:
     """`catch_warnings` puts back the filters that it found, so threads that overlap in it leave one on for good."""
     filters: Any = warnings.filters
-    filters.insert(0, _IGNORE)
+    entry = (action, re.compile(""), category, None, 0)  # equal to no filter that `warnings` makes
+    filters.insert(0, entry)
     try:
         yield
     finally:
         with contextlib.suppress(ValueError):  # the filters were reset meanwhile
-            filters.remove(_IGNORE)
+            filters.remove(entry)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Tries a Hugging Face model on a tiny padded batch, stock and packed, to see whether the answers agree."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from ..kernels.devices import SlowPathWarning
-from ..quiet import no_warnings
+from ..quiet import filtering, no_warnings
 from .compare import difference, evaluating, tolerance
 from .padded_call import MASKS, Arguments, Route, call_packed, replace_tensors
 
@@ -74,6 +73,5 @@ def _tensors(output: Any) -> list[torch.Tensor]:
 @contextmanager
 def quietly(model: nn.Module) -> Iterator[None]:
     """Evaluation mode with no gradients and no warnings. A slow path raises."""
-    with evaluating(model), torch.no_grad(), no_warnings():
-        warnings.simplefilter("error", SlowPathWarning)
+    with evaluating(model), torch.no_grad(), no_warnings(), filtering("error", SlowPathWarning):
         yield
