@@ -6,6 +6,11 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import gapless as gl
+from gapless.sparse.convert import is_pruned
+from gapless.sparse.parameter import Nonzeros
+from gapless.sparse.sites import sites_of
+
 
 def random_mask(shape, density, block=(1, 1)):
     rows, columns = shape[0], torch.Size(shape[1:]).numel()
@@ -26,10 +31,21 @@ def dense_gradients(model):
     """By stock name, whichever weights are sparse."""
     found = {}
     for name, _ in model.named_parameters():
-        owner, _, attribute = name.removesuffix("_values").rpartition(".")
+        owner, _, attribute = name.rpartition(".")
         grad = getattr(model.get_submodule(owner), attribute).grad
-        found[name.removesuffix("_values")] = None if grad is None else grad.clone()
+        found[name] = None if grad is None else grad.clone()
     return found
+
+
+def sparse_names(model):
+    """Of the parameters that hold only nonzeros."""
+    return [name for name, x in model.named_parameters() if isinstance(x, Nonzeros)]
+
+
+def compacted(model):
+    """With compact layers in place of those that have zeros or masks."""
+    whole = [m for m in model.modules() if (sites := sites_of(m)) and not any(map(is_pruned, sites))]
+    return gl.sparse.prune(model, 0, exclude=whole)
 
 
 def assert_matches_dense(sparse, dense, *inputs, call=nn.Module.__call__, **tolerances):
@@ -44,9 +60,9 @@ def assert_matches_dense(sparse, dense, *inputs, call=nn.Module.__call__, **tole
         out = call(model, *leaves)
         out.backward(torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype))
         results.append([out, [x.grad for x in leaves], dense_gradients(model)])
-    for name, _ in sparse.named_parameters():
-        if name.endswith("_values") and (grad := results[1][2][name.removesuffix("_values")]) is not None:
-            grad *= dense.get_parameter(name.removesuffix("_values")) != 0
+    for name in sparse_names(sparse):
+        if (grad := results[1][2][name]) is not None:
+            grad *= dense.get_parameter(name) != 0
     assert_close(*results, **tolerances)
 
 
@@ -60,3 +76,66 @@ def tiny_bert():
     )
     with_zeros(model.bert.encoder)
     return model
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(96, 128), nn.Tanh(), nn.Linear(128, 80), nn.Tanh(), nn.Linear(80, 4)).double()
+
+
+def train(model, x, optimiser):
+    for _ in range(3):
+        optimiser.zero_grad()
+        model(x).square().mean().backward()
+        optimiser.step()
+
+
+def decay_by_rank(model, x):
+    matrices, others = ([p for p in model.parameters() if (len(p.shape) > 1) == wanted] for wanted in (True, False))
+    assert all(p.ndim == 2 for p in matrices)
+    train(model, x, torch.optim.AdamW([{"params": matrices, "weight_decay": 1}, {"params": others, "weight_decay": 0}]))
+
+
+def initialise_by_rank(model, x):
+    for p in model.parameters():
+        if p.dim() > 1:
+            nn.init.xavier_uniform_(p)
+
+
+def freeze_by_name(model, x):
+    for name, p in model.named_parameters():
+        p.requires_grad = name != "0.weight"
+    train(model, x, torch.optim.SGD(model.parameters(), 0.1))
+
+
+def average_through_state_dict(model, x):
+    state = model.state_dict()
+    old = {name: value.clone() for name, value in state.items()}
+    train(model, x, torch.optim.SGD(model.parameters(), 0.1))
+    for name, value in state.items():
+        value.mul_(0.5).add_(old[name], alpha=0.5)
+
+
+def swap_data(model, x):
+    backup = model[0].weight.data
+    model[0].weight.data = backup * 3
+    model(x)
+    model[0].weight.data = backup
+    for p in model.parameters():
+        p.data = p.data * 2
+
+
+def write_through_data(model, x):
+    for p in model.parameters():
+        p.data.add_(0.01)
+
+
+# What programs do to a model's parameters. Each takes the model and an input.
+TRAINING_CODE = {
+    "decay by rank": decay_by_rank,
+    "initialise by rank": initialise_by_rank,
+    "freeze by name": freeze_by_name,
+    "average through state_dict": average_through_state_dict,
+    "Adafactor": lambda model, x: train(model, x, torch.optim.Adafactor(model.parameters())),
+    "swap data": swap_data,
+    "write through data": write_through_data,
+}

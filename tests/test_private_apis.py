@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gapless import jit
-from gapless.adapters.padded_call import replace_tensors
+from gapless.adapters.outputs import replace_tensors
 from gapless.equivariant.runner import RUNNER
 from tests.products import o3, quick_e3nn
 
@@ -53,7 +53,7 @@ def test_a_transformers_cache_keeps_its_tensors_in_attributes():
     caches = library.DynamicCache(), library.DynamicCache()
     for cache in caches:
         cache.update(x, x, 0)
-    both = replace_tensors(library.EncoderDecoderCache(*caches), torch.neg)
+    both = replace_tensors(library.EncoderDecoderCache(*caches), lambda path, x: -x)
     for cache in (both.self_attention_cache, both.cross_attention_cache):
         assert [t.sum().item() for t in cache.update(x[:, :, :0], x[:, :, :0], 0)] == [-8, -8]
 

@@ -18,11 +18,18 @@ from torch.utils.data._utils import collate
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _NO_OVERRIDE = torch._C._disabled_torch_function_impl
 # Inside this context a RaggedTensor is its packed values.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 # Inside this context neither subclasses nor modes see a call.
 without_torch_function = torch._C.DisableTorchFunction
+# Inside this context they do again.
+with_torch_function = torch._C._EnableTorchFunction
+# False during `torch.autograd.grad`, where a nested backward pass would add to `.grad` and not to the result.
+can_nest_backward = torch.autograd._is_checkpoint_valid
+# Inside `keeping_version(tensor)`, writes to it are not counted.
+keeping_version = torch.autograd._unsafe_preserve_version_counter
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Tells apart the backward passes that go through one graph; -1 outside any.
 backward_pass_id = torch._C._current_graph_task_id
@@ -47,6 +54,8 @@ TENSOR_ATTRIBUTES = "_base _version _backward_hooks _post_accumulate_grad_hooks 
 TENSOR_QUESTIONS = "_is_view _is_zerotensor"
 # The private attributes whose value is a tensor that others hold too.
 SHARED_TENSORS = ("_base", "_grad")
+# The method that `nn.DataParallel` calls on each module for a copy that shares its attributes.
+REPLICATE = "_replicate_for_data_parallel"
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
 extension_path: str = torch._C.__file__
 
@@ -163,6 +172,24 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     tensor.__class__ = torch.Tensor
 
 
+def with_no_memory(cls: type, shape: torch.Size, like: torch.Tensor) -> Any:
+    """A contiguous instance of a tensor subclass that has no memory, with `like`'s dtype and device."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Makes each of two Python objects be the other: its tensor, class and attributes."""
+    torch._C._swap_tensor_impl(a, b)
+    a.__class__, b.__class__ = type(b), type(a)
+    a.__dict__, b.__dict__ = vars(b), vars(a)
+
+
+def memory_users(tensor: torch.Tensor) -> int:
+    """How many tensors share its memory, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for tensors that share memory, also on the meta device."""
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
@@ -170,9 +197,31 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a call of the module runs more than its `forward`."""
-    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-    hooks = [getattr(module, f"_{k}") or getattr(torch.nn.modules.module, f"_global_{k}") for k in kinds]
+    hooks = [getattr(module, f"_{k}") or getattr(torch.nn.modules.module, f"_global_{k}") for k in _HOOKS]
     return any(hooks) or module._compiled_call_impl is not None
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """The module's own forward and backward hooks."""
+    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for kind in kinds if kind for hook in kind.values()]
+
+
+def keep_only_hooks(module: torch.nn.Module, is_kept: Callable[[Any], bool]) -> None:
+    """Gives the module new dicts of hooks, so that its old ones can be put back."""
+    for kind in _HOOKS:
+        hooks = getattr(module, f"_{kind}")
+        vars(module)[f"_{kind}"] = type(hooks)((key, hook) for key, hook in hooks.items() if is_kept(hook))
+
+
+def global_hooks() -> list[Any]:
+    """The forward and backward hooks of all modules."""
+    return [hook for kind in _HOOKS for hook in getattr(torch.nn.modules.module, f"_global_{kind}").values()]
+
+
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that hold a module's attributes, buffers and submodules."""
+    return vars(module), module._buffers, module._modules
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -59,7 +59,7 @@ def test_one_call_applies_every_part_and_a_second_changes_nothing():
     model = Everything().eval()
     expected, report = model(**BATCH), reported(model, example=BATCH)
     assert {entry.part for entry in report.changed} == {"ragged", "sparse", "equivariant"} and 0 <= report.error < 1e-5
-    assert ("sparse", "text.classifier", "its weight is under 40% zeros") in report.skipped
+    assert "classifier" not in str(report)
     assert "changed (ragged) text: " in str(report) and "x text.bert.encoder.layer.*.output.dense" in str(report)
     before, parameters, forward = structure(model), list(model.parameters()), model.text.forward
     assert reported(model).changed == report.changed and structure(model) == before and model.text.forward is forward
@@ -99,16 +99,13 @@ def test_restore_gives_the_stock_model_with_its_trained_weights(through):
     stock.load_state_dict(model.state_dict())
     assert_close([model(**BATCH), stock(**BATCH), gl.accelerate(model)(**BATCH)], [expected] * 3)
     if through == "itself":
-        with pytest.raises(RuntimeError, match="Create the optimiser after"):
-            optimiser.step()
+        assert all(a is b for a, b in zip(optimiser.param_groups[0]["params"], model.parameters(), strict=True))
 
 
 def test_restore_leaves_other_parts_and_what_the_user_made_sparse():
     model = nn.ModuleList([tiny_bert(), gl.sparse.prune(nn.Linear(9, 9), 0.8)])
     gl.restore(gl.accelerate(model), parts="ragged")
-    assert (
-        "forward" not in vars(model[0]) and type(model[0].bert.encoder.layer[0].output.dense) is gl.sparse.SparseLinear
-    )
+    assert "forward" not in vars(model[0]) and "forward" in vars(model[0].bert.encoder.layer[0].output.dense)
     gl.restore(model)
     assert [type(m) for m in model.modules()].count(gl.sparse.SparseLinear) == 1
 
@@ -150,14 +147,14 @@ def test_an_example_whose_answer_changes_raises_and_restores():
     model = nn.Sequential(with_zeros(nn.Linear(9, 9)), nn.LeakyReLU(0))
     with pytest.raises(ValueError, match=r"output 0 for the example, of shape \(4, 9\), moved by"):
         gl.accelerate(model, example=torch.randn(4, 9))
-    assert type(model[0]) is nn.Linear and model[1].negative_slope == 0
+    assert "forward" not in vars(model[0]) and model[1].negative_slope == 0
 
 
 def test_an_example_that_does_not_fit_fails_before_anything_changes():
     model = with_zeros(nn.Linear(9, 9))
     with pytest.raises(RuntimeError, match="shapes"):
         gl.accelerate(model, example=torch.randn(4, 8))
-    assert type(model) is nn.Linear
+    assert "forward" not in vars(model)
 
 
 def test_a_report_takes_the_place_of_warnings():

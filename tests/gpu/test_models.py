@@ -18,7 +18,7 @@ from gapless.kernels.attention import attention
 from tests.kernels.test_attention import assert_same, by_torch, operands
 from tests.oracle import offsets_of, randn
 from tests.products import assert_near, e3nn_convolution, o3, quick_e3nn
-from tests.pruned import with_zeros
+from tests.pruned import compacted, with_zeros
 
 
 def step(model, call, inputs, device):
@@ -44,7 +44,7 @@ def encoder():
 
 CASES = {
     "an encoder": (encoder, encode),
-    "a pruned encoder": (lambda: gl.accelerate(with_zeros(encoder(), 0.05)), encode),
+    "a pruned encoder": (lambda: compacted(with_zeros(encoder(), 0.05)), encode),
     "one item at a time": (encoder, lambda model, items: torch.stack(gl.map(lambda x: model(x).amax(0), items))),
     "padding and back": (
         encoder,
@@ -74,7 +74,7 @@ def test_one_graph_from_the_compiler(device):
 
         return torch.compile(packed, fullgraph=True, backend="aot_eager")(torch.cat(items), offsets_of([5, 9]))
 
-    model, inputs = gl.accelerate(with_zeros(encoder(), 0.05)), randn([5, 9], 32)
+    model, inputs = compacted(with_zeros(encoder(), 0.05)), randn([5, 9], 32)
     assert_close(step(model, call, inputs, device), on_cpu(model, lambda m, x: m(gl.pack(x)).values(), inputs))
 
 

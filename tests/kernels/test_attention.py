@@ -158,8 +158,11 @@ def test_bad_arguments_never_reach_the_kernel(change, message):
         attention(**{"query": x, "key": x, "value": x, "query_offsets": offsets, "key_offsets": offsets} | change)
 
 
-def test_a_second_derivative_is_refused():
-    inputs = operands([3], [3])
-    (grad,) = torch.autograd.grad(attention(*inputs, *[offsets_of([3])] * 2).sum(), inputs[0], create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        grad.sum().backward()
+def test_second_derivatives_match_finite_differences():
+    bias = torch.randn(1, 2, 3, 3, dtype=torch.float64, requires_grad=True)
+    offsets = offsets_of([3, 2]), offsets_of([2, 3])
+
+    def run(q, k, v, bias):
+        return attention(q, k, v, *offsets, bias=bias, causal=True)
+
+    assert torch.autograd.gradgradcheck(run, (*operands([3, 2], [2, 3], 2, 1, 2, 2), bias), fast_mode=True)

@@ -15,7 +15,7 @@ from gapless import jit
 from gapless.sparse import SparseConv2d, SparseLinear
 from tests.backends import on_every_backend
 from tests.oracle import assert_matches_items, randn
-from tests.pruned import assert_matches_dense, with_zeros
+from tests.pruned import assert_matches_dense, compacted, with_zeros
 
 DENSITIES = pytest.mark.parametrize("density", [0.1, 0.45, 0.9])  # compact; stored dense and run either way; run dense
 
@@ -89,9 +89,9 @@ def test_a_mostly_full_layer_on_few_tokens(inputs, outputs, activation):
 
 
 def test_training_builds_nothing_dense():
-    layer, dense = pair(0.05, 1024, 1024, torch.float32)
-    x = torch.randn(8, 1024, requires_grad=True)
-    assert layer.weight_values.shape == (dense.weight.count_nonzero(),)
+    layer, dense = pair(0.05, 2048, 2048, torch.float32)  # well above the scratch memory, which follows L2's size
+    x = torch.randn(8, 2048, requires_grad=True)
+    assert layer.weight_values.shape == (dense.weight.count_nonzero(), 1)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         layer(x).sum().backward()
     assert (
@@ -101,7 +101,7 @@ def test_training_builds_nothing_dense():
 
 
 @DENSITIES
-@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda p: torch.optim.SGD(p, 0.1, 0.9), torch.optim.Adafactor])
+@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda p: torch.optim.SGD(p, 0.1, 0.9), torch.optim.RMSprop])
 def test_optimisers_keep_the_pattern(density, make):
     layer, dense = pair(density)
     optimiser = make(layer.parameters())
@@ -257,7 +257,7 @@ def test_function_transforms():
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def test_compiles_to_one_graph_for_all_token_counts(compiler):
     dense = nn.Sequential(pair(0.1, 30, 40)[1], nn.ReLU(), pair(0.5, 40, 20)[1])
-    sparse = gl.accelerate(copy.deepcopy(dense))
+    sparse = compacted(copy.deepcopy(dense))
     compiled = torch.compile(sparse, fullgraph=True, dynamic=True, backend=compiler)
     before = launches()
     for tokens in (7, 90):
@@ -278,7 +278,7 @@ def test_compiles_and_exports_convolutions_ragged_batches_and_attention():
     assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(x), conv(x))
 
     block = with_zeros(nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True))
-    fast, x, offsets = gl.accelerate(copy.deepcopy(block)), torch.randn(9, 16), torch.tensor([0, 2, 9])
+    fast, x, offsets = compacted(copy.deepcopy(block)), torch.randn(9, 16), torch.tensor([0, 2, 9])
     assert_close(torch.compile(fast, **options)(x[None]), block(x[None]))
     packed = torch.compile(lambda x, offsets: fast(gl.from_packed(x, offsets)).values(), **options)
     assert_close(packed(x, offsets), block(gl.from_packed(x, offsets)).values())
@@ -351,14 +351,14 @@ def test_settings_changed_after_construction_count_as_in_the_stock_layer(mode, c
     early = SparseConv2d.from_dense(dense)
     for layer in (dense, early):
         vars(layer).update(changes)
-    for layer in (early, SparseConv2d.from_dense(dense), gl.accelerate(copy.deepcopy(dense))):
+    for layer in (early, SparseConv2d.from_dense(dense), compacted(copy.deepcopy(dense))):
         assert_matches_dense(layer, dense, torch.randn(2, 34, 9, 11, dtype=torch.float64))
 
 
 def test_a_convolution_that_was_given_a_weight_of_another_size():
     dense = nn.Conv2d(34, 38, (1, 9), dtype=torch.float64)
     dense.weight = nn.Parameter(dense.weight.detach().view(38, 34, 3, 3))
-    layer = gl.accelerate(copy.deepcopy(with_zeros(dense, 0.05)))
+    layer = compacted(copy.deepcopy(with_zeros(dense, 0.05)))
     assert_matches_dense(layer, dense, torch.randn(2, 34, 9, 11, dtype=torch.float64))
 
 

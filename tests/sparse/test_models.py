@@ -1,4 +1,4 @@
-"""`accelerate` and `prune` on whole models."""
+"""Compact layers and `prune` on whole models."""
 
 import copy
 import pickle
@@ -14,15 +14,11 @@ from torch.testing import assert_close
 import gapless as gl
 from gapless.sparse import GradualPruning, SparseLinear, prune
 from tests.oracle import assert_matches_items, randn
-from tests.pruned import assert_matches_dense, random_mask, with_zeros
+from tests.pruned import assert_matches_dense, compacted, random_mask, sparse_names, with_zeros
 
 
 def mlp():
     return nn.Sequential(nn.Linear(40, 64), nn.Tanh(), nn.Linear(64, 48), nn.Tanh(), nn.Linear(48, 4)).double()
-
-
-def sparse_names(model):
-    return [name.removesuffix("_values") for name, _ in model.named_parameters() if name.endswith("_values")]
 
 
 def sparsity(layer):
@@ -41,7 +37,7 @@ class Mask(nn.Module):
 @pytest.mark.parametrize("training", [False, True])
 def test_stock_transformers(training, monkeypatch):
     dense = with_zeros(nn.Transformer(32, 4, 2, 1, 64, 0, batch_first=True).double().train(training), 0.1)
-    model, padding = gl.accelerate(copy.deepcopy(dense)), torch.arange(9) >= torch.tensor([[9], [4]])
+    model, padding = compacted(copy.deepcopy(dense)), torch.arange(9) >= torch.tensor([[9], [4]])
     assert len(sparse_names(model)) == 14 and list(model.state_dict()) == list(dense.state_dict())
     monkeypatch.setattr("gapless.sparse.weight.Source.whole", None)  # no dense weight is built
     source, target = torch.randn(2, 9, 32, dtype=torch.float64), torch.randn(2, 5, 32, dtype=torch.float64)
@@ -57,7 +53,7 @@ def test_stock_transformers(training, monkeypatch):
 @pytest.mark.parametrize("width", [16, 24])
 def test_attention_with_keys_of_any_width(width, density):
     dense = with_zeros(nn.MultiheadAttention(16, 2, kdim=width, vdim=width, dtype=torch.float64), density)
-    model, inputs = gl.accelerate(copy.deepcopy(dense)), randn([(3, 2, 16), (5, 2, width), (5, 2, width)])
+    model, inputs = compacted(copy.deepcopy(dense)), randn([(3, 2, 16), (5, 2, width), (5, 2, width)])
     assert_matches_dense(model, dense, *inputs, call=lambda m, *x: m(*x)[0])
     assert type(model.to_dense()) is nn.MultiheadAttention
     assert_close(dict(model.to_dense().named_parameters()), dict(dense.named_parameters()))
@@ -79,7 +75,7 @@ def test_hugging_face_models(kind, tmp_path):
     config = transformers.AutoConfig.for_model(kind, **sizes, intermediate_size=64, d_ff=64, decoder_start_token_id=0)
     auto = {"gpt2": "CausalLM", "bert": "MaskedLM", "t5": "Seq2SeqLM"}[kind]
     dense = with_zeros(getattr(transformers, f"AutoModelFor{auto}").from_config(config).double().eval())
-    model = gl.accelerate(copy.deepcopy(dense))
+    model = compacted(copy.deepcopy(dense))
     assert len(sparse_names(model)) >= 8
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     ids, mask = torch.randint(99, (2, 7)), torch.arange(7) < torch.tensor([[7], [3]])
@@ -103,7 +99,7 @@ def test_masks_and_parametrizations_are_taken_in():
     model[0].register_forward_hook(lambda *_: calls.append(1))
     first, layers = model[0], list(model)
     with torch.no_grad():
-        gl.accelerate(model)
+        compacted(model)
         found, expected = model(x), layers[4](sibling(nn.functional.linear(x, first.weight, first.bias).tanh()).tanh())
     assert_close(found, expected)
     assert calls and model[0] is first and sparse_names(model) == ["0.weight", "2.weight"]
@@ -116,13 +112,13 @@ def test_a_masked_weight_is_read_as_its_next_call_would():
     layer.weight_orig.data *= 2
     expected = layer.weight_orig * layer.weight_mask
     assert_close(SparseLinear.from_dense(layer).weight, expected, check_stride=False)
-    assert torch.equal(gl.accelerate(layer).weight, expected)
+    assert torch.equal(compacted(layer).weight, expected)
 
 
 def test_tied_weights_stay_tied():
     dense = nn.Sequential(nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 20)).double()
     dense[2].weight = dense[0].weight
-    model = gl.accelerate(copy.deepcopy(with_zeros(dense)))
+    model = compacted(copy.deepcopy(with_zeros(dense)))
     assert_matches_dense(model, dense, torch.randn(5, 20, dtype=torch.float64))
     other = torch.eye(20, dtype=torch.float64)
     for changed in (model, copy.deepcopy(model), prune(copy.deepcopy(model), 0.95)):
@@ -140,7 +136,7 @@ def test_a_subclass_keeps_its_forward():
             return super().forward(x - 1)
 
     for dense, shape in ((Doubled(30, 20), (4, 30)), (Centred(8, 9, 3, padding=1), (1, 8, 6, 6))):
-        model = gl.accelerate(copy.deepcopy(with_zeros(dense)))
+        model = compacted(copy.deepcopy(with_zeros(dense)))
         assert isinstance(model, type(dense)) and sparse_names(model) == ["weight"]
         assert_matches_dense(model, dense, torch.randn(shape))
 
@@ -153,12 +149,11 @@ def test_unpruned_and_zero_initialised_layers_are_left_alone():
     assert sparse_names(model) == [] and sparse_names(prune(model, 0.5)) == ["0.weight", "4.weight"]
 
 
-@pytest.mark.parametrize("change", [gl.accelerate, lambda model: prune(model, 0.9)])
 @pytest.mark.parametrize("options", [{}, {"fused": True}, {"foreach": True}], ids=str)
-def test_an_old_optimiser_fails_loudly(change, options):
+def test_an_old_optimiser_fails_loudly(options):
     model = with_zeros(mlp())
     optimiser = torch.optim.Adam(model.parameters(), **options)
-    change(model)(torch.randn(3, 40, dtype=torch.float64)).sum().backward()
+    prune(model, 0.9)(torch.randn(3, 40, dtype=torch.float64)).sum().backward()
     with pytest.raises(RuntimeError, match="Create the optimiser after"):
         optimiser.step()
 

@@ -12,7 +12,8 @@ from torch import nn
 
 from ..ragged import RaggedTensor
 from .compare import difference, evaluating, tolerance
-from .padded_call import MASKS
+from .pipelines import zeros_at_padding
+from .sides import MASKS
 
 
 class Call(NamedTuple):
@@ -31,8 +32,8 @@ class Call(NamedTuple):
         return model(*args, **kwargs)
 
     def outputs(self, model: nn.Module) -> list[torch.Tensor]:
-        """Copies of the tensors that the model gives in evaluation mode."""
-        with evaluating(model):
+        """Copies of the tensors that the model gives in evaluation mode. Reading padding would change later calls."""
+        with evaluating(model), zeros_at_padding():
             found = tensors_of(self.run(model))
             return [(x.values() if isinstance(x, RaggedTensor) else x).detach().clone() for x in found]
 

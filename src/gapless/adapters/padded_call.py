@@ -1,92 +1,197 @@
-"""One padded call of a Hugging Face model as a ragged call, and its outputs as padded ones again."""
+"""One padded call of a Hugging Face model, run on its real tokens. If its padding is read, it is run again as stock."""
 
 import copy
-from collections.abc import Callable, MutableMapping
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.devices import on_device
-from ..ragged import RaggedTensor, from_padded
-from ..ragged.tensor import host_lengths
+from ..padded import Attempt, Modes, PaddedTensor, Side
+from ..padded.outputs import final_value, is_identical, lacks_only_padding, lazy, with_zeros
+from ..padded.tensor import replace
+from ..ragged.trees import mapped
+from .caches import KEYS_AND_VALUES, is_cache
+from .model_state import ModelState
+from .outputs import Path, replace_tensors, tensors_by_path
+from .sides import Arguments, SideFinder
 
-IGNORED = -100  # the label that Hugging Face's losses skip
-MASKS = ("attention_mask", "decoder_attention_mask")
-PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
-DECODER_PER_TOKEN = ("decoder_input_ids", "decoder_inputs_embeds")
-Arguments = dict[str, Any]
-
-
-class Declined(Exception):
-    """Why a call must run padded."""
+_STALE = (
+    "the padding of an accelerated model's output is computed when it is first read, but the weights have changed "
+    'since the call. Read it before the optimiser\'s step, or use gapless.accelerate(model, padding="zeros").'
+)
 
 
 class Route(NamedTuple):
-    """What a model needs, beside the real tokens, to give left-padded items the stock answer."""
+    """Models that gapless 0.1 pickled name this class. `PackedForward` drops what they hold of it."""
 
-    positions: bool = False  # it numbers positions from the start of the padding
-    first: bool = False  # it pools position 0, even where that is padding
-
-
-class Side(NamedTuple):
-    """The source or the target: `(batch, length)` masks, on the host, of what is real and of what is computed."""
-
-    real: torch.Tensor
-    kept: torch.Tensor
-
-    def pack(self, padded: torch.Tensor) -> RaggedTensor:
-        return from_padded(padded.expand(len(self.kept), *padded.shape[1:]), self.kept)
-
-    def pad(self, x: RaggedTensor, dim: int) -> torch.Tensor:
-        """Puts each position back where it came from, with zeros at the padding."""
-        values, kept = x.movedim(dim, 1).values(), self.kept.numpy()
-        dense = values.new_zeros(kept.size, *values.shape[1:])
-        dense = dense.index_copy_(0, on_device(kept.ravel().nonzero()[0], x.device), values).unflatten(0, kept.shape)
-        if self.kept is not self.real:
-            padding = on_device(~self.real.numpy(), x.device)
-            dense = dense.masked_fill(padding.view(*kept.shape, *[1] * (values.dim() - 1)), 0)
-        return dense.movedim(1, dim).contiguous()
+    positions: bool
+    first: bool
 
 
-def call_packed(
-    forward: Callable[..., Any], arguments: Arguments, route: Route, target: torch.Tensor | None, token_labels: bool
-) -> Any:
-    """`target` is the decoder's mask of real positions, if its inputs are to be packed too."""
-    mask, packed = arguments["attention_mask"].bool(), dict(arguments)
-    real, positions = mask.cpu(), torch.arange(mask.size(1), device=mask.device)[None]
-    source = Side(real, real.index_fill(1, real.new_zeros(1, dtype=torch.int64), True) if route.first else real)
-    if route.positions:
-        packed.setdefault("position_ids", positions)
-    packed["attention_mask"] = source.pack(mask).padded() if route.first else None
-    sides: list[tuple[Side, tuple[str, ...]]] = [(source, PER_TOKEN)]
-    if target is not None:
-        packed["decoder_attention_mask"] = None
-        sides.append((Side(*[target.cpu()] * 2), DECODER_PER_TOKEN))
-    for side, names in sides:
-        for name in (*names, *["labels"] * (token_labels and side is sides[-1][0])):
-            if name in packed:
-                packed[name] = side.pack(packed[name])
-
-    def pad(x: RaggedTensor) -> torch.Tensor:
-        dims = [dim for dim, size in enumerate(x.shape) if dim and type(size) is not int]
-        for side, _ in sides:
-            if len(dims) == 1 and torch.equal(host_lengths(x), side.kept.sum(1)):
-                return side.pad(x, dims[0])
-        raise Declined(f"an output of shape {tuple(x.shape)} does not have the lengths of the input")
-
-    return replace_tensors(forward(**packed), lambda x: pad(x) if isinstance(x, RaggedTensor) else x)
+class Declined(Exception):
+    """Why a call must run as stock."""
 
 
-def replace_tensors(output: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A model's output with each tensor changed, in tuples, output objects and key-value caches."""
-    if isinstance(output, torch.Tensor):
-        return change(output)
-    if type(output) in (tuple, list):
-        return type(output)(replace_tensors(part, change) for part in output)
-    if isinstance(output, MutableMapping):
-        for name, part in list(output.items()):
-            output[name] = replace_tensors(part, change)
-    elif any(base.__module__ == "transformers.cache_utils" for base in type(output).__mro__):
-        output = copy.copy(output)
-        vars(output).update(replace_tensors(dict(vars(output)), change))
-    return output
+class PaddedCall:
+    """It keeps a copy of the arguments, and all else that the stock call would depend on except the weights."""
+
+    def __init__(
+        self, forward: Callable[..., Any], state: ModelState, arguments: Arguments, source: Side, target: Side | None
+    ) -> None:
+        self._forward, self._state, self._source, self._target = forward, state, source, target
+        self._arguments, self._device = _copied(arguments), arguments["attention_mask"].device
+        self._modes, self._threads = Modes.now(self._device), torch.get_num_threads()
+        self._random = _random_state(self._device)
+        self._stock: dict[Path, torch.Tensor] | None = None
+        # Of the outputs whose padding may still be read. They refer to this call, so it must not keep them alive.
+        self._recipes: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()
+        self._values: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()
+        self._weights: list[tuple[int, int, int]] | None = None
+        self._skipped_rows: list[tuple[torch.Tensor, ...]] = []  # each embedding's weight, padding's ids and their rows
+        self.sides: list[Side] = []  # those that were packed
+        self.on_read: Callable[[], None] = lambda: None
+
+    def run(self, arguments: Arguments, zeros: bool) -> Any:
+        """Raises `Declined`, and leaves no trace, if the real outputs depend on the padding."""
+        try:
+            output, attempt = self._run_packed(arguments, self._state)
+            self.sides = attempt.tokens.sides
+            self._settle_attributes()
+            return self._finished(output, attempt, zeros)
+        except Exception as error:
+            self._undo(arguments)
+            if isinstance(error, Declined):
+                raise
+            raise Declined(f"on packed tokens it raised {type(error).__name__}: {error!s:.200}".rstrip(".")) from None
+
+    def _run_packed(self, arguments: Arguments, state: ModelState) -> tuple[Any, Attempt]:
+        attempt = Attempt(SideFinder(arguments, self._source, self._target), state.keep)
+        if self._target is not None and self._target.kept.all():
+            attempt.tokens.unpadded.append(self._target)
+        packed = dict(arguments)
+        for name, side in (("inputs_embeds", self._source), ("decoder_inputs_embeds", self._target)):
+            x = arguments.get(name)
+            if side is not None and isinstance(x, torch.Tensor) and x.shape[:-1] == side.real.shape:
+                packed[name] = attempt.pack(x, side)
+        try:
+            output = attempt.run(lambda: self._forward(**packed))
+        finally:
+            if attempt.tokens.stopped:
+                raise Declined(attempt.tokens.stopped)
+        return output, attempt
+
+    def _undo(self, arguments: Arguments) -> None:
+        self._state.put_back()
+        _set_random_state(self._device, self._random)
+        for name, cache in arguments.items():
+            if is_cache(cache):
+                cache.__dict__ = vars(self._arguments[name])
+
+    def _settle_attributes(self) -> None:
+        for x in self._state.padded_attributes():
+            if not (value := final_value(x)).is_known:
+                raise Declined("a module keeps a tensor that has padding")
+            replace(x, value.data.clone())
+
+    def _finished(self, output: Any, attempt: Attempt, zeros: bool) -> Any:
+        """With plain tensors where all is known."""
+        cached = {id(x) for part in _parts(output) if is_cache(part) for x in tensors_by_path(part).values()}
+        done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # one tensor may be two outputs
+
+        def finish(path: Path, x: PaddedTensor) -> torch.Tensor:
+            value = final_value(x)
+            if value.is_known:
+                return value.data.contiguous()
+            is_state = id(x) in cached and path[-1] not in KEYS_AND_VALUES  # right padding flows into a scan's state
+            if not is_state and not lacks_only_padding(value, self.sides):
+                if not _is_optional(path) and id(x) not in cached:
+                    raise Declined(f"its output {'.'.join(map(str, path))} depends on the padding")
+            elif zeros and not is_state:
+                return with_zeros(value, self.sides)
+            if self._weights is None:
+                self._weights = self._state.weight_marks()
+                self._skipped_rows = [(table, ids, table.detach()[ids]) for table, ids in attempt.tables]
+            result = lazy(value, functools.partial(self._padding, path, value), self._modes)
+            self._recipes[path], self._values[path] = result._recipe, value
+            return result
+
+        def change(path: Path, x: torch.Tensor) -> torch.Tensor:
+            if type(x) is not PaddedTensor or x._value.tokens is not attempt.tokens:
+                return x
+            if id(x) not in done:
+                done[id(x)] = x, finish(path, x)
+            return done[id(x)][1]
+
+        return replace_tensors(output, change)
+
+    def _padding(self, path: Path, value: Any) -> torch.Tensor:
+        """The stock call's output at this path."""
+        if self._stock is None:
+            self.on_read()
+            if self._weights_have_changed(path, value):
+                raise RuntimeError(_STALE)
+            self._stock = self._run_stock()
+            for other, recipe in list(self._recipes.items()):  # a part of their gradients flows through that call
+                if other != path:
+                    recipe.follow()
+        return self._stock[path]
+
+    def _weights_have_changed(self, path: Path, value: Any) -> bool:
+        """Fused optimisers and `.data` count no writes. But if the packed call repeats bit for bit, it shows them."""
+        if self._weights != self._state.weight_marks():
+            return True
+        if not all(torch.equal(table.detach()[ids], rows) for table, ids, rows in self._skipped_rows):
+            return True
+        if torch.get_num_threads() != self._threads:
+            return False
+        first, values = self._repeat(), {path: value} | dict(self._values)
+        changed = [at for at, old in values.items() if not is_identical(old, first[at])]
+        if not changed:
+            return False
+        second = self._repeat()
+        return all(is_identical(first[at], second[at]) for at in changed)
+
+    def _repeat(self) -> dict[Path, Any]:
+        with self._state.again() as present, self._modes.again():
+            _set_random_state(self._device, self._random)
+            output, _ = self._run_packed(_copied(self._arguments), present)
+            found = {path: final_value(x) for path, x in tensors_by_path(output).items() if type(x) is PaddedTensor}
+        return {path: value.with_data(value.data.detach()) for path, value in found.items()}
+
+    def _run_stock(self) -> dict[Path, torch.Tensor]:
+        with self._state.again() as present, self._modes.again():
+            _set_random_state(self._device, self._random)
+            arguments = _copied(self._arguments)
+            return tensors_by_path(Attempt(lambda ids: None, present.keep).run(lambda: self._forward(**arguments)))
+
+
+def _parts(output: Any) -> list[Any]:
+    return list(output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output])
+
+
+def _is_optional(path: Path) -> bool:
+    """Whether it is one of several tensors under one name, such as a layer's hidden states, and so seldom read."""
+    return len(path) > 1
+
+
+def _copied(arguments: Arguments) -> Arguments:
+    def copy_of(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return x.clone()
+        return copy.deepcopy(x) if is_cache(x) else x
+
+    return {name: mapped(copy_of, x) if type(x) in (tuple, list, dict) else copy_of(x) for name, x in arguments.items()}
+
+
+def _random_state(device: torch.device) -> list[torch.Tensor]:
+    if device.type == "cpu":
+        return [torch.get_rng_state()]
+    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
+
+
+def _set_random_state(device: torch.device, state: list[torch.Tensor]) -> None:
+    torch.set_rng_state(state[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[1], device)

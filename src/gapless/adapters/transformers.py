@@ -1,41 +1,51 @@
-"""Hugging Face models: packs at the model's entry, drops the mask, and pads the outputs.
+"""Hugging Face models: runs the stock call on tensors whose padding is unknown, or failing that, as it is.
 
-Nothing here knows an architecture. What a model needs is found by trying it on tiny padded batches against its
-own stock answer. A call of a kind that was not tried, or whose answer depends on the padding, runs as stock.
+Nothing here knows an architecture.
 """
 
+import contextlib
+import copy
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..kernels.devices import warn_once
+from ..padded import PaddedTensor, Side, each_row
 from ..ragged import RaggedTensor
-from .padded_call import DECODER_PER_TOKEN, IGNORED, MASKS, PER_TOKEN, Arguments, Declined, Route, call_packed
-from .report import Log
-from .trial import Padding, Unsupported, fault, quietly, sample_for
+from ..torch_private import is_transformed
+from .caches import continuing, is_cache, is_empty
+from .model_state import ModelState
+from .padded_call import Declined, PaddedCall
+from .patching import patch, remove_forward, set_forward, unpatch
+from .pipelines import padding_is_discarded
+from .report import Log, Tally
+from .sides import Arguments, source_side, target_side
 
-_FLAGS = ("use_cache", "return_dict", "output_hidden_states", "num_items_in_batch")
-_KNOWN = frozenset((*PER_TOKEN, *DECODER_PER_TOKEN, *MASKS, *_FLAGS, "labels"))
+_PADDING_IS_READ = 'the padding of its outputs is read. gapless.accelerate(model, padding="zeros") would be faster'
+_is_nested = ContextVar("is_nested", default=False)  # in the packed call of a model that holds this one
 
 
 def adapt(model: nn.Module, log: Log) -> None:
     for part in find(model):
-        try:
-            _pack(part)
-        except Unsupported as reason:
-            name = type(part).__name__
-            padding = f"the padding of {name}" if takes_padding(part) else None
-            log.skipped(part, str(reason), padding if log.report.changed else name)
-        else:
+        if takes_padding(part):
+            forward = _packed_forward(part)
+            forward.is_on, forward.zeros = True, log.padding == "zeros"
             log.changed(part, "a padded call runs on the real tokens alone")
+            log.counts(forward.tally)
+        else:
+            reason = "it takes no input_ids with an attention_mask. Pass it a batch from gapless.pack"
+            log.skipped(part, reason, None if log.report.changed else type(part).__name__)
 
 
 def restore(model: nn.Module) -> None:
     for part in find(model):
+        unpatch(part, run_experts)
         for layer in _wrappers(part.forward):
             if isinstance(layer, PackedForward):
                 layer.leave()
@@ -55,144 +65,160 @@ def takes_padding(model: nn.Module) -> bool:
     return {"input_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys()
 
 
-def _pack(model: Any) -> None:
+def _packed_forward(model: nn.Module) -> "PackedForward":
+    for module in model.modules():  # `use_experts_implementation` sets these attributes
+        if {"has_gate", "is_concatenated"} <= vars(module).keys() and "forward" not in vars(module):
+            patch(module, run_experts)
     for layer in _wrappers(model.forward):
         if isinstance(layer, PackedForward):
-            layer.is_on = True
-            return
-    if not takes_padding(model):
-        raise Unsupported("it takes no input_ids with an attention_mask. Pass it a batch from gapless.pack")
+            return layer
     forward = PackedForward(model)
-    with quietly(model):
-        forward.study()
-    model.forward = forward
+    set_forward(model, forward)
+    return forward
+
+
+def run_experts(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A mixture's experts take a row for each token: its features, the experts that it chose, and their weights."""
+    forward, given = type(module).forward, [*args, *kwargs.values()]
+    padded = [x for x in given if type(x) is PaddedTensor]
+    if not padded or not all(isinstance(x, torch.Tensor) and x.dim() == 2 for x in given):
+        return forward(module, *args, **kwargs)
+
+    def on_rows(*rows: torch.Tensor) -> torch.Tensor:
+        return forward(module, *rows[: len(args)], **dict(zip(kwargs, rows[len(args) :], strict=True)))
+
+    return padded[0].__torch_function__(each_row, (PaddedTensor,), (on_rows, *given))
 
 
 class PackedForward:
     """Stands in for a model's `forward`. A hook would not do: PEFT and others call `forward` directly."""
 
-    is_on = True
-
     def __init__(self, model: Any) -> None:
         self._model, self._patched = model, vars(model).get("forward")
-        self._routes: dict[Padding, Route] = {}
-        self._token_labels = False  # whether it takes a label for each token
-        self._loss_fault: str | None = None
+        self.is_on, self.zeros, self.tally = True, False, Tally()
+        self._stock_kinds: dict[Hashable, str] = {}  # the kinds of call that are not tried again, and why
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """gapless 0.1 saved fewer attributes, and some that are gone."""
+        defaults: Arguments = {"_model": None, "_patched": None, "is_on": True, "zeros": False, "_stock_kinds": {}}
+        vars(self).update({name: state.get(name, x) for name, x in (defaults | {"tally": Tally()}).items()})
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The stock forward, which is also where `inspect.signature` looks."""
         return self._patched or type(self._model).forward.__get__(self._model)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        named = zip(inspect.signature(self.__wrapped__).parameters, args, strict=False) if args else ()
-        arguments = {name: value for name, value in (*named, *kwargs.items()) if value is not None}
-        if self.is_on and not torch.compiler.is_compiling() and self._has_padding(arguments):
-            try:
-                return call_packed(self.__wrapped__, arguments, *self._plan(arguments))
-            except Declined as reason:
-                warn_once(f"gapless runs this call padded: {reason}.")
-        return self.__wrapped__(*args, **kwargs)
+    def for_replica(self, replica: nn.Module) -> "PackedForward":
+        twin = copy.copy(self)
+        twin._model = replica
+        return twin
 
     def leave(self) -> None:
         """Where something else has wrapped it since, it can only pass calls on."""
         self.is_on = False
         if vars(self._model).get("forward") is self:
-            del self._model.forward
+            remove_forward(self._model)
             if self._patched:
                 self._model.forward = self._patched
 
-    def study(self) -> None:
-        """Finds a route for each kind of padding. Right padding must have one."""
-        model, accepted = self._model, inspect.signature(self.__wrapped__).parameters
-        numbered = (True, False) if "position_ids" in accepted else (False,)
-        left_routes = [Route(positions, first) for first in (False, True) for positions in numbered]
-        for padding in (Padding(left, foreign) for left in (False, True) for foreign in (False, True)):
-            for route in left_routes if padding.left else [Route()]:
-                found = fault(self.__wrapped__, sample_for(model, padding), route)
-                if found is None:
-                    self._routes[padding] = route
-                    break
-            if not self._routes:
-                raise Unsupported(found)
-        # A head with an output for each token takes a label for each. Others are not tried with labels:
-        # they guess their kind of loss from the first that they see, and keep the guess.
-        sample = sample_for(model, Padding(False, False))
-        frame = sample[MASKS[model.config.is_encoder_decoder]]
-        logits = [x for name, x in self.__wrapped__(**sample, return_dict=True).items() if "logits" in name]
-        if "labels" in accepted and any(x.shape[:-1] == frame.shape for x in logits):
-            sample["labels"] = torch.zeros_like(frame).masked_fill(frame == 0, IGNORED)
-            self._token_labels, self._loss_fault = True, fault(self.__wrapped__, sample, Route())
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_on or torch.compiler.is_compiling() or _is_nested.get():
+            return self.__wrapped__(*args, **kwargs)
+        names = list(inspect.signature(self.__wrapped__).parameters)[: len(args)] if args else []
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        reason = "its arguments don't fit" if len(arguments) != len(args) + len(kwargs) else self._unfit(arguments)
+        if reason is not None:
+            self.tally.stock[reason] += 1
+            with _continuing(arguments):
+                return self.__wrapped__(*args, **kwargs)
+        source = source_side(self._model, arguments)
+        target = target_side(arguments) if self._model.config.is_encoder_decoder else None
+        if source.real.all() and (target is None or target.real.all()):
+            self.tally.stock["nothing is padded"] += 1
+            return self.__wrapped__(*args, **kwargs)
+        kind = self._kind(arguments, source)
+        reason = self._stock_kinds.get(kind) or _unsuitable(source, target)
+        if reason is None and (state := ModelState(self._model, arguments)).has_user_hooks():
+            reason = "a module inside the model has a hook, which may read the padding"
+        if reason is not None:
+            output = self.__wrapped__(*args, **kwargs)
+        else:
+            try:
+                return self._run_packed(PaddedCall(self._run_nested, state, arguments, source, target), arguments, kind)
+            except Declined as declined:
+                reason = str(declined)
+            output = self.__wrapped__(*args, **kwargs)
+            self._stock_kinds[kind] = reason  # only now, since bad input says nothing of its kind
+        self.tally.stock[reason] += 1
+        warn_once(f"gapless runs this call padded: {reason}.")
+        return output
 
-    def _has_padding(self, arguments: Arguments) -> bool:
-        """Whether this is a padded call of the usual kind. Others run as stock, with nothing to warn of."""
-        config, mask = self._model.config, arguments.get("attention_mask")
-        if not isinstance(mask, torch.Tensor) or any(isinstance(x, RaggedTensor) for x in arguments.values()):
-            return False
-        if config.output_attentions or not all(isinstance(arguments[n], torch.Tensor) for n in _unknown(arguments)):
-            return False  # a cache, as in generation, or outputs that are padded by definition
-        given = [arguments[name] for name in PER_TOKEN if name in arguments]
-        if mask.dim() != 2 or not all(x.shape[:2] in (mask.shape, (1, mask.size(1))) for x in given):
-            return False
-        target = _target_mask(arguments) if config.is_encoder_decoder else None
-        return not (mask.all() and (target is None or target.all()))
+    def _unfit(self, arguments: Arguments) -> str | None:
+        """Why this is no padded call of the usual kind, if it isn't. There is nothing to warn of then."""
+        mask, given = arguments.get("attention_mask"), arguments.get("input_ids")
+        if given is None:
+            given = arguments.get("inputs_embeds")
+        if any(isinstance(x, RaggedTensor | PaddedTensor) for x in arguments.values()):
+            return "its inputs are packed already"
+        if mask is None:
+            return "it has no attention_mask"
+        if type(mask) is not torch.Tensor or mask.is_meta or is_transformed() or torch.jit.is_tracing():
+            return "it is traced or transformed, or its mask is no tensor"
+        if any(is_cache(x) and not is_empty(x) for x in arguments.values()):
+            return "it continues a cache, or fills a static one"
+        if not isinstance(given, torch.Tensor) or mask.dim() != 2 or given.shape[:2] != mask.shape or not mask.numel():
+            return "its mask is not (batch, length)"
+        if arguments.get("output_attentions") or self._model.config.output_attentions:
+            return "it asks for the attention weights"
+        return None
 
-    def _plan(self, arguments: Arguments) -> tuple[Route, torch.Tensor | None, bool]:
-        """The arguments for `call_packed`."""
-        config, real = self._model.config, arguments["attention_mask"].bool()
-        for name in _unknown(arguments):
-            raise Declined(f"what {name} does may depend on the padding")
-        starts = real & ~nn.functional.pad(real, (1, -1))
-        steps = arguments["position_ids"].diff() if "position_ids" in arguments else 1
-        if (starts.sum(1) != 1).any() or ((steps != 1) & real[:, 1:] & real[:, :-1]).any():
-            raise Declined("an item is empty, or its mask or positions have gaps")
-        ids, pad = arguments.get("input_ids"), getattr(config, "pad_token_id", None)
-        foreign = ids is None or pad is None or bool(((ids != pad) & ~real).any())
-        route = self._routes.get(Padding(not real[:, 0].all(), foreign))
-        if route is None:
-            raise Declined("the model's answer depends on this kind of padding")
-        labels = arguments.get("labels") if self._token_labels else None
-        if labels is not None and self._loss_fault:
-            raise Declined(f"with labels, {self._loss_fault}")
-        if config.is_encoder_decoder:
-            target, lengths = _target_mask(arguments), real.sum(1) + (route.first & ~real[:, 0])
-            if target is not None and torch.equal(target.sum(1).cpu(), lengths.cpu()):
-                target = None  # the outputs of the two sides could not be told apart
-            return route, target, labels is not None and target is not None
-        # A language model predicts an item's first token from the position before, which may be padding.
-        unread = ~real | (starts & ~real[:, :1] & self._model.can_generate())
-        if labels is not None and (labels.shape != real.shape or (labels[unread.to(labels.device)] != IGNORED).any()):
-            raise Declined(f"the loss counts predictions made at padding. Set those labels to {IGNORED}")
-        return route, None, labels is not None
+    def _kind(self, arguments: Arguments, source: Side) -> Hashable:
+        names = frozenset(name for name, x in arguments.items() if x is not None and not (type(x) is bool and not x))
+        is_left_padded = not source.real[:, 0].all()
+        return self._model.training, torch.is_grad_enabled(), names, is_left_padded, self._wants_zeros()
+
+    def _wants_zeros(self) -> bool:
+        return self.zeros or padding_is_discarded.get()
+
+    def _run_nested(self, **arguments: Any) -> Any:
+        before = _is_nested.set(True)
+        try:
+            return self.__wrapped__(**arguments)
+        finally:
+            _is_nested.reset(before)
+
+    def _run_packed(self, call: PaddedCall, arguments: Arguments, kind: Hashable) -> Any:
+        output = call.run(arguments, self._wants_zeros())
+        if not call.sides:
+            self.tally.stock["it embeds no ids that match its mask"] += 1
+            return output
+        saved = sum(int((~side.kept).sum()) for side in call.sides)
+        self.tally.packed += 1
+        self.tally.tokens += sum(side.kept.size for side in call.sides)
+        self.tally.tokens_saved += saved
+        call.on_read = functools.partial(self._note_read, kind, [saved])
+        return output
+
+    def _note_read(self, kind: Hashable, saved: list[int]) -> None:
+        self._stock_kinds[kind] = _PADDING_IS_READ
+        self.tally.tokens_saved -= saved.pop() if saved else 0
+
+
+def _unsuitable(source: Side, target: Side | None) -> str | None:
+    sides = [source] if target is None else [source, target]
+    if all(side.kept.all() or (side.kept is not side.real and side.kept[:, :-1].all()) for side in sides):
+        return "its labels count predictions made at padding. Set those to -100"
+    return None if all(side.kept.any() for side in sides) else "it has no real token"
+
+
+def _continuing(arguments: Arguments) -> contextlib.AbstractContextManager[None]:
+    mask, cache = arguments.get("attention_mask"), next(filter(is_cache, arguments.values()), None)
+    if cache is None or type(mask) is not torch.Tensor or mask.dim() != 2:
+        return contextlib.nullcontext()
+    return continuing(cache, mask)
 
 
 def _wrappers(function: Any) -> Iterator[Any]:
     while function is not None:
         yield function
         function = getattr(function, "__wrapped__", None)
-
-
-def _unknown(arguments: Arguments) -> list[str]:
-    """The arguments whose effect was not tried, less flags that are off."""
-    return [
-        name
-        for name, value in arguments.items()
-        if name not in _KNOWN and not (type(value) in (bool, int) and not value)
-    ]
-
-
-def _target_mask(arguments: Arguments) -> torch.Tensor | None:
-    """The decoder's real positions, if they are known and right-padded: by its mask, or up to its last label."""
-    mask, labels = arguments.get("decoder_attention_mask"), arguments.get("labels")
-    labelled = None if labels is None or labels.dim() != 2 else (labels != IGNORED).flip(1).cumsum(1).flip(1) > 0
-    real = labelled if mask is None else mask.bool()
-    shapes = {x.shape[:2] for name in (*DECODER_PER_TOKEN, "labels") if (x := arguments.get(name)) is not None}
-    if (
-        real is None
-        or real.dim() != 2
-        or shapes != {real.shape}
-        or not real[:, 0].all()
-        or (real.int().diff() > 0).any()
-    ):
-        return None
-    return None if labelled is not None and (labelled & ~real).any() else real

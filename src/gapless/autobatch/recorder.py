@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..kernels.spmm import Pattern
+from ..kernels.spmm.reading import Reader
 from ..ragged.dispatch import Op, getters, named, writes_first_operand
 from ..torch_private import is_any_autocast_enabled, storage_id, without_torch_function
 from . import catalog
@@ -29,7 +30,7 @@ _METADATA = {
     *named("dim ndimension is_floating_point is_complex element_size is_neg is_conj __hash__"),
 }
 _REQUIRES_GRAD, _INDEX = getters("requires_grad")[0], torch.Tensor.__getitem__
-_RAW = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, Pattern}
+_RAW = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, Pattern, Reader}
 _TENSORS = {Shared, Meta}
 _RANDOM = set(named("dropout alpha_dropout rrelu bernoulli poisson normal"))
 _REPEATABLE = (POINTWISE | set(named("cat stack matmul __matmul__ clone to contiguous"))) - _RANDOM

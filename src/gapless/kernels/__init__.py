@@ -4,4 +4,6 @@ In each folder, `__init__.py` checks arguments and defines gradients, `reference
 in plain torch, `cpu` generates vector code, and `gpu` is Triton.
 """
 
-from . import contraction, spmm  # noqa: F401  (they tag their per-token operators before `ragged` reads the tags)
+# They tag their per-token operators before `ragged` reads the tags.
+from . import contraction  # noqa: F401
+from .spmm import reading  # noqa: F401

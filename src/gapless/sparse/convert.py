@@ -4,30 +4,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import parametrize
 
 from ..kernels.spmm import Pattern
+from ..kernels.spmm.cost import LEAST_SPARSITY
 from ..torch_private import forget_pruning, own_parameters
 from .layers import SparseLayer, hold, release, sparse_class
-from .sites import Site, Weight, weights_of
-from .slot import Slot, new_parameter, nonzeros, retire
+from .sites import Site, Weight
+from .slot import Slot, retire
 
 Model = TypeVar("Model", bound=nn.Module)
-_LEAST_SPARSITY = 0.4  # fewer zeros than this gain nothing, and may be there by chance
 _NESTED = "_gapless_nested"  # what an encoder's `use_nested_tensor` was
-
-
-def sparsify(model: nn.Module) -> None:
-    """Makes the pruned weights sparse."""
-    for weight in weights_of(model):
-        first = weight.sites[0]
-        if is_pruned(first):
-            found_as = "mask" if first.is_masked else "zeros"
-            pattern, values = nonzeros(first.matrix(), first.pattern_mask())
-            install(weight, pattern, new_parameter(values, pattern, first.is_trained))
-            assert first.slot
-            first.slot.found_as = found_as
-    avoid_fused_paths(model)
 
 
 def is_pruned(site: Site) -> bool:
@@ -43,21 +30,18 @@ def reason_to_stay_dense(site: Site) -> str | None:
     left, cells = int((matrix := site.matrix()).count_nonzero()), matrix.numel()
     if not left:
         return "is all zeros, and so taken to be newly initialised"  # like LoRA's second matrix
-    return f"is under {_LEAST_SPARSITY:.0%} zeros" if left > (1 - _LEAST_SPARSITY) * cells else None
+    return f"is under {LEAST_SPARSITY:.0%} zeros" if left > (1 - LEAST_SPARSITY) * cells else None
 
 
 def densify(model: nn.Module, weights: list[Weight]) -> None:
-    """Gives sparse weights new dense parameters, and those that `torch.nn.utils.prune` held their masks."""
+    """Gives sparse weights new dense parameters."""
     for weight in weights:
         first = weight.sites[0]
-        old, is_masked = first.parameters(), first.slot and first.slot.found_as == "mask"
+        old = first.parameters()
         with torch.inference_mode(False):
-            dense, mask = (first.frame.weight(x).contiguous() for x in (first.matrix(), first.pattern_mask()))
-            parameter = nn.Parameter(dense, first.is_trained)
+            parameter = nn.Parameter(first.frame.weight(first.matrix()).contiguous(), first.is_trained)
         for module, name in weight.sites:
             release(module, name, parameter)
-            if is_masked:
-                prune.custom_from_mask(module, name, mask)
         retire(old)
     for module in model.modules():
         if _NESTED in vars(module) and not any(isinstance(part, SparseLayer) for part in module.modules()):

@@ -12,7 +12,6 @@ from ..kernels import spmm
 from ..kernels.operator import FLOATS
 from . import storage
 from .convert import Model, avoid_fused_paths, install, is_pruned
-from .layers import keep_sparse
 from .sites import Weight, weights_of
 from .slot import new_parameter, nonzeros
 from .storage import Entry, Packed
@@ -62,11 +61,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
 def _state(model: nn.Module) -> tuple[dict[str, Weight], State, State]:
     """By stock name: the weights that can be sparse, all of `state_dict`, and the buffers that it leaves out."""
     weights = {name: weight for weight in weights_of(model) for name in weight.names}
-    token = keep_sparse.set(True)
-    try:
-        state = dict(model.state_dict(keep_vars=True))
-    finally:
-        keep_sparse.reset(token)
+    state = dict(model.state_dict(keep_vars=True))
     buffers = model.named_buffers(remove_duplicate=False)
     derived = {name: x for name, x in buffers if name not in state and x.layout == torch.strided}
     for name, weight in weights.items():
@@ -85,7 +80,9 @@ def _state(model: nn.Module) -> tuple[dict[str, Weight], State, State]:
 def _packed(weight: Weight) -> Packed | None:
     site = weight.sites[0]
     if site.slot:
-        return Packed(site.frame, site.slot.pattern, spmm.compact(site.parameters()[0].detach(), site.slot.pattern))
+        return Packed(
+            site.frame, site.slot.pattern, spmm.compact(site.parameters()[0].detach().view(-1), site.slot.pattern)
+        )
     return Packed(site.frame, *nonzeros(site.matrix(), site.pattern_mask())) if is_pruned(site) else None
 
 
@@ -138,7 +135,7 @@ def _installation(weight: Weight, entry: Entry, target: torch.Tensor) -> Callabl
     if not isinstance(entry, Packed):
         entry = Packed(site.frame, *nonzeros(site.frame.matrix(entry if entry.dtype in FLOATS else entry.float())))
     values = entry.values if target.is_meta else entry.values.to(target.device, target.dtype)
-    return partial(install, weight, entry.pattern, new_parameter(values, entry.pattern, site.is_trained))
+    return partial(install, weight, entry.pattern, new_parameter(values, entry.pattern, site.frame, site.is_trained))
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:

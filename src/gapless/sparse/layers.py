@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import copy
 import functools
 import warnings
@@ -15,13 +14,12 @@ from torch import nn
 from ..kernels import spmm
 from ..kernels.spmm import Pattern
 from ..torch_private import border_of, copy_border, is_assigning, own_parameters, parameter_of
+from .parameter import Nonzeros
 from .sites import Site, conv1d_class
 from .slot import Frame, Slot, new_parameter, nonzeros
 from .weight import Source, SparseWeight, as_pair, weight_of
 
 Pair = tuple[int, int]
-# While this is set, `state_dict` holds each sparse weight as a `SparseWeight`, and builds no dense one.
-keep_sparse = contextvars.ContextVar("keep_sparse", default=False)
 _ACTIVATION_MODULES: dict[Any, Any] = {
     "relu": nn.ReLU,
     "gelu": nn.GELU,
@@ -38,17 +36,20 @@ class SparseLayer(nn.Module):
 
     def _source(self, name: str) -> Source:
         slot = self._slots[name]
-        return Source(slot.values(self, name), slot.pattern, slot.frame)
+        return Source(slot.values(self, name), slot.pattern, slot.frame, parameter=own_parameters(self)[name])
 
     def __getattr__(self, name: str) -> Any:
-        if name in self.__dict__.get("_slots", ()):
+        slots = self.__dict__.get("_slots", ())
+        if name in slots:
             return weight_of(self._source(name))
+        if name.endswith("_values") and name.removesuffix("_values") in slots:
+            return own_parameters(self)[name.removesuffix("_values")]
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dict__.get("_slots", ()):
             super().__setattr__(name, value)
-        elif not isinstance(value, SparseWeight) or value._source.values is not self._source(name).values:
+        elif not isinstance(value, SparseWeight) or value._source.parameter is not own_parameters(self)[name]:
             raise AttributeError(
                 f"can't replace the {name} of a {type(self).__name__}. Use load_state_dict, or work on to_dense()."
             )
@@ -58,6 +59,15 @@ class SparseLayer(nn.Module):
         if "_stock" not in vars(type(self)):
             return super().__reduce_ex__(protocol)
         return _blank, (_stock_class(self),), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickle gives plain parameters. In those of gapless 0.1, they are vectors named `<name>_values`."""
+        super().__setstate__(state)
+        parameters = own_parameters(self)
+        for name in self._slots:
+            if f"{name}_values" in parameters:
+                _rename_parameter(self, f"{name}_values", name, parameters[f"{name}_values"])
+            Nonzeros.adopt(parameters[name], 4 if isinstance(self, nn.Conv2d) else 2)
 
     def extra_repr(self) -> str:
         notes = [super().extra_repr()]
@@ -69,12 +79,10 @@ class SparseLayer(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
         super()._save_to_state_dict(own, "", keep_vars)
-        for key, tensor in own.items():
-            if (name := key.removesuffix("_values")) in self._slots:
-                source = self._source(name)
-                source = source if keep_vars else source._replace(values=source.values.detach())
-                key, tensor = name, weight_of(source) if keep_sparse.get() or keep_vars else source.whole()
-            destination[prefix + key] = tensor
+        for name, tensor in own.items():
+            if name in self._slots:
+                tensor = weight_of(self._source(name) if keep_vars else self._source(name).detached())
+            destination[prefix + name] = tensor
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, *reports: list[str]
@@ -88,9 +96,14 @@ class SparseLayer(nn.Module):
                 found = tuple(weight.shape) if isinstance(weight, torch.Tensor) else type(weight).__name__
                 errors.append(f"size mismatch for {prefix}{name}: got {found}, but the layer has {slot.frame.shape}.")
             else:
-                _take(slot, current, weight.detach() if is_assigning(metadata) else weight.detach().to(current.values))
-            state[f"{prefix}{name}_values"] = getattr(self, f"{name}_values")
-        super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
+                weight = weight.detach().clone() if isinstance(weight, SparseWeight) else weight.detach()
+                _take(slot, current, weight if is_assigning(metadata) else weight.to(current.values))
+            state[prefix + name] = own_parameters(self)[name]
+        slots, vars(self)["_slots"] = self._slots, {}  # with `assign`, torch sets each parameter to itself
+        try:
+            super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
+        finally:
+            vars(self)["_slots"] = slots
 
     def to_dense(self) -> Any:
         """The stock layer, with copies of the weights and zeros where they were pruned; then its activation, if any."""
@@ -107,8 +120,8 @@ class SparseLayer(nn.Module):
                 del vars(plain)["_slots"]
                 for name in layer._slots:
                     source = layer._source(name)
-                    weight = nn.Parameter(source.whole().detach(), source.values.requires_grad)
-                    _rename_parameter(plain, f"{name}_values", name, weight)
+                    weight = nn.Parameter(source.whole().detach(), source.requires_grad)
+                    own_parameters(plain)[name] = weight
         return twin
 
 
@@ -119,7 +132,7 @@ def _take(slot: Slot, current: Source, weight: torch.Tensor) -> None:
             current.values.detach().copy_(values)
             return
     pattern, values = nonzeros(slot.frame.matrix(weight))
-    slot.fill(pattern, new_parameter(values, pattern, current.values.requires_grad))
+    slot.fill(pattern, new_parameter(values, pattern, slot.frame, current.requires_grad))
 
 
 class _Fused(SparseLayer):
@@ -131,7 +144,7 @@ class _Fused(SparseLayer):
         """Ends a constructor, whose stock part has drawn a dense weight."""
         frame = Frame(tuple(self.weight.shape))
         full = Pattern.of(torch.ones(frame.matrix_shape, dtype=torch.bool, device="cpu"))
-        hold(self, "weight", Slot(frame, full), new_parameter(self.weight.flatten(), full, True))
+        hold(self, "weight", Slot(frame, full), new_parameter(self.weight.flatten(), full, frame, True))
         self.activation = _checked_activation(activation)
 
     def reset_parameters(self) -> None:
@@ -276,7 +289,7 @@ def _warn_of_own_forward(layer: nn.Module) -> None:
     if all(kind.forward is not getattr(stock, "forward", None) for stock in (nn.Linear, nn.Conv2d, conv1d_class())):
         warnings.warn(
             f"from_dense takes only the weights of a {kind.__name__}, whose own forward may give another answer. "
-            "gapless.accelerate keeps that forward.",
+            "gapless.sparse.prune and gapless.accelerate keep that forward.",
             stacklevel=3,
         )
 
@@ -291,14 +304,14 @@ def _checked_activation(activation: str | None) -> str | None:
 
 def hold(module: nn.Module, name: str, slot: Slot, values: nn.Parameter) -> None:
     """Puts a sparse weight in the place of the parameter `name`."""
-    _rename_parameter(module, name, f"{name}_values", values)
+    own_parameters(module)[name] = values
     vars(module)["_slots"] = vars(module).get("_slots", {}) | {name: slot}
     slot.users.append((module, name))
 
 
 def release(module: Any, name: str, weight: nn.Parameter) -> None:
     """The reverse of `hold`. With its last sparse weight, a module is of its stock class again."""
-    _rename_parameter(module, f"{name}_values", name, weight)
+    own_parameters(module)[name] = weight
     vars(module)["_slots"] = {key: slot for key, slot in module._slots.items() if key != name}
     if not module._slots:
         module.__class__ = _stock_class(module)
@@ -325,7 +338,7 @@ def _finish(
 ) -> Any:
     """Turns a stock layer on the meta device into a sparse one."""
     layer.__class__, layer.activation = cls, _checked_activation(activation)
-    hold(layer, "weight", Slot(frame, pattern), new_parameter(values, pattern, trained))
+    hold(layer, "weight", Slot(frame, pattern), new_parameter(values, pattern, frame, trained))
     with torch.inference_mode(False):
         frozen = isinstance(bias, nn.Parameter) and not bias.requires_grad
         layer.bias = None if bias is None else nn.Parameter(bias.detach().clone(), not frozen)

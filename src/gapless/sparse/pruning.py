@@ -165,11 +165,11 @@ def _replace(weight: Weight, matrix: torch.Tensor, keep: torch.Tensor, optimizer
         return
 
     def moved(state: torch.Tensor) -> torch.Tensor:
-        dense = frame.matrix(state) if before is None else spmm.dense(state, before)
-        return spmm.stored(spmm.compact(dense.reshape(-1), pattern).clone(), pattern)
+        dense = frame.matrix(state) if before is None else spmm.dense(state.view(-1), before)
+        return spmm.stored(spmm.compact(dense.reshape(-1), pattern).clone(), pattern).view(new.shape)
 
     elementwise = len(olds) == 1 and (before is not None or olds[0].shape == frame.shape)
-    new = new_parameter(values, pattern, site.is_trained)
+    new = new_parameter(values, pattern, frame, site.is_trained)
     new.grad = moved(olds[0].grad) if elementwise and olds[0].grad is not None else None
     install(weight, pattern, new)
     if optimizer:

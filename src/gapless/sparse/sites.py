@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from ..kernels import spmm
 from ..kernels.operator import FLOATS
 from ..torch_private import own_parameters, pruning_mask
+from .parameter import Nonzeros
 from .slot import Frame, Slot
 
 _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -51,7 +52,7 @@ class Site(NamedTuple):
         """Those that the weight is computed from."""
         if self.is_parametrized:
             return list(self.module.get_submodule(f"parametrizations.{self.name}").parameters())
-        suffix = "_values" if self.slot else "_orig" if self.is_masked else ""
+        suffix = "_orig" if self.is_masked else ""
         found = own_parameters(self.module).get(self.name + suffix)
         return [] if found is None else [found]
 
@@ -116,7 +117,7 @@ def sites_of(module: nn.Module) -> list[Site]:
         site
         for site in sites
         if (parameters := site.parameters())
-        and all(type(parameter) is nn.Parameter and parameter.dtype in FLOATS for parameter in parameters)
+        and all(type(parameter) in (nn.Parameter, Nonzeros) and parameter.dtype in FLOATS for parameter in parameters)
     ]
 
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from ..kernels import spmm
 from ..kernels.spmm import Pattern
-from ..torch_private import is_transformed, own_parameters, parameter_of, version_of
+from ..torch_private import is_transformed, own_parameters, version_of
+from .parameter import Nonzeros
 
 
 class Frame(NamedTuple):
@@ -32,23 +33,24 @@ class Frame(NamedTuple):
 
 
 class Slot:
-    """The values are a parameter of each user, called `<name>_values`, where torch's tools expect to find it."""
-
-    found_as: str | None = None  # "zeros" or "mask", if it was `accelerate` that made the weight sparse
+    """The values are a parameter of each user, under the weight's own name, where torch's tools expect to find it."""
 
     def __init__(self, frame: Frame, pattern: Pattern) -> None:
         self.frame, self.pattern = frame, pattern
         self.users: list[tuple[nn.Module, str]] = []
-        self._cleared: tuple[int, int] | None = None
+        self._cleared: tuple[int, ...] | None = None
 
     def values(self, module: nn.Module, name: str) -> torch.Tensor:
-        """Where zeros are stored, this first undoes what an optimiser may have added to them."""
-        values, pattern = parameter_of(module, f"{name}_values"), self.pattern
+        """As a vector. Where zeros are stored, this first undoes what an optimiser may have added to them."""
+        parameter, pattern = own_parameters(module)[name], self.pattern
+        values = parameter.view(-1)
         if pattern.density <= spmm.MOST_COMPACT_DENSITY or torch.compiler.is_compiling() or is_transformed():
             return values
-        if type(values) is not nn.Parameter or not pattern.count < values.numel() == pattern.rows * pattern.columns:
+        if type(parameter) is not Nonzeros or not pattern.count < values.numel() == pattern.rows * pattern.columns:
             return values
-        if (state := (id(values), version_of(values))) != self._cleared and not values.is_meta:
+        if (
+            state := (id(parameter), version_of(values), parameter.unseen_writes())
+        ) != self._cleared and not values.is_meta:
             with torch.inference_mode(values.is_inference()):
                 values.data.masked_fill_(~spmm.mask_of(pattern, values.device, self._cleared is not None), 0)
             self._cleared = state
@@ -56,16 +58,16 @@ class Slot:
 
     def fill(self, pattern: Pattern, values: nn.Parameter) -> None:
         """Gives every user a new pattern and a new parameter."""
-        old = [own_parameters(module).get(f"{name}_values") for module, name in self.users]
+        old = [own_parameters(module).get(name) for module, name in self.users]
         self.pattern, self._cleared = pattern, None
         for module, name in self.users:
-            own_parameters(module)[f"{name}_values"] = values
+            own_parameters(module)[name] = values
         retire(old)
 
 
-def new_parameter(compact: torch.Tensor, pattern: Pattern, requires_grad: bool) -> nn.Parameter:
+def new_parameter(compact: torch.Tensor, pattern: Pattern, frame: Frame, requires_grad: bool) -> nn.Parameter:
     with torch.inference_mode(False), torch.no_grad():
-        return nn.Parameter(spmm.stored(compact.detach().clone(), pattern).detach(), requires_grad)
+        return Nonzeros.of(spmm.stored(compact.detach().clone(), pattern), len(frame.shape), requires_grad)
 
 
 def nonzeros(matrix: torch.Tensor, mask: torch.Tensor | None = None) -> tuple[Pattern, torch.Tensor]:
@@ -81,7 +83,7 @@ class Retired(nn.Parameter):
     def grad(self) -> Any:
         raise RuntimeError(
             "this parameter was replaced when its layer was made sparse or pruned, so updating it would train "
-            "nothing. Create the optimiser after gapless.accelerate, prune and load, or pass it to prune."
+            "nothing. Create the optimiser after gapless.sparse.prune and load, or pass it to prune."
         )
 
     @grad.setter
@@ -91,6 +93,6 @@ class Retired(nn.Parameter):
 
 def retire(parameters: Sequence[torch.Tensor | None]) -> None:
     for parameter in parameters:
-        if type(parameter) is nn.Parameter:
+        if parameter is not None and type(parameter) in (nn.Parameter, Nonzeros):
             parameter.grad = None
             parameter.__class__ = Retired

@@ -33,6 +33,14 @@ class Source(NamedTuple):
     pattern: Pattern
     frame: Frame
     views: tuple[Op, ...] = ()  # taken of the weight, in order
+    parameter: Any = None  # that `values` is a view of
+
+    @property
+    def requires_grad(self) -> bool:
+        return (self.values if self.parameter is None else self.parameter).requires_grad
+
+    def detached(self) -> Source:
+        return self._replace(values=self.values.detach(), parameter=None)
 
     def whole(self) -> torch.Tensor:
         """A new dense weight."""
@@ -91,6 +99,7 @@ class _Linked(torch.autograd.Function):
 
 class SparseWeight(torch.Tensor):
     _source: Source
+    _copy: torch.Tensor
 
     @classmethod
     def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -114,7 +123,7 @@ class SparseWeight(torch.Tensor):
         wholes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
         def dense(weight: SparseWeight) -> torch.Tensor:
-            whole = _detached(weight._source).whole()
+            whole = weight._source.detached().whole()
             return wholes.setdefault(id(weight), (whole, weight._source.part(whole)))[1]
 
         result = op(*tree_map_only(cls, dense, args), **tree_map_only(cls, dense, kwargs))
@@ -124,10 +133,6 @@ class SparseWeight(torch.Tensor):
                     weight._source.write(wholes[id(weight)][0])
                     result = weight if result is wholes[id(weight)][1] else result
         return result
-
-
-def _detached(source: Source) -> Source:
-    return source._replace(values=source.values.detach())
 
 
 def _view(source: Source, take: Op) -> Any:
@@ -181,7 +186,7 @@ def _split_rows(op: Op, weight: Any, *args: Any, **kwargs: Any) -> Any:
     """Attention cuts its packed projection into query, key and value."""
     if not _is_whole(weight, 2):
         return NotImplemented
-    (values, pattern, _, _), found, start = weight._source, [], 0
+    (values, pattern), found, start = weight._source[:2], [], 0
     shapes = [part.shape for part in op(torch.empty(pattern.shape, device="meta"), *args, **kwargs)]
     if any(columns != pattern.columns for _, columns in shapes):
         return NotImplemented
@@ -195,27 +200,49 @@ def _split_rows(op: Op, weight: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _export(op: Op, weight: SparseWeight, *args: Any, **kwargs: Any) -> Any:
     """Ops that read memory without going through the dispatcher get a copy."""
-    return getattr(weight._source.part(_detached(weight._source).whole()), op.__name__)(*args, **kwargs)
+    return getattr(weight._source.part(weight._source.detached().whole()), op.__name__)(*args, **kwargs)
+
+
+def _expose_memory(op: Op, weight: SparseWeight) -> Any:
+    """Savers such as safetensors read through a pointer. They get that of a copy, which lives as long as the weight."""
+    whole = weight._source.detached().whole()
+    if "_copy" in vars(weight):
+        weight._copy.copy_(whole)
+    else:
+        with torch.inference_mode(False):
+            weight._copy = whole.clone()
+    return op(weight._source.part(weight._copy))
 
 
 def _gradient(op: Op, weight: SparseWeight) -> torch.Tensor | None:
-    values = weight._source.values
-    if not values.is_leaf or values.grad is None:
+    parameter = weight._source.parameter
+    if parameter is None or not parameter.is_leaf or parameter.grad is None:
         return None
-    return weight_of(weight._source._replace(values=values.grad))
+    return weight_of(weight._source._replace(values=parameter.grad.view(-1), parameter=None))
 
 
 def _requires_grad(op: Op, weight: SparseWeight, requires_grad: bool = True) -> Any:
-    if weight._source.views:
+    source = weight._source
+    if source.views or source.parameter is None:
         return NotImplemented
-    weight._source.values.requires_grad_(requires_grad)
-    return weight_of(weight._source)
+    return weight_of(source._replace(values=source.parameter.requires_grad_(requires_grad).view(-1)))
 
 
 def _assign(op: Op, weight: SparseWeight, data: torch.Tensor) -> None:
     if (data.shape, data.dtype, data.device) != (weight.shape, weight.dtype, weight.device):
         raise ValueError("a sparse layer's weight keeps its shape, dtype and device. Call .to() on the layer instead.")
-    weight.detach().copy_(data.detach())
+    source = weight._source
+    if source.parameter is None or source.views:
+        weight.detach().copy_(data.detach())
+        return
+    # The parameter gets new memory, since the caller may hold the old `.data` to put it back later.
+    if isinstance(data, SparseWeight) and data._source.pattern is source.pattern and not data._source.views:
+        values = data._source.values.detach()
+    else:
+        values = torch.empty_like(source.values)
+        source._replace(values=values).write(data.detach().clone())
+    source.parameter.data = values.view(source.parameter.shape)
+    weight._source = source._replace(values=source.parameter.view(-1))
 
 
 def _refuse(op: Op, *args: Any, **kwargs: Any) -> None:
@@ -230,10 +257,11 @@ _HANDLERS: dict[Op, Op] = {
     _T.chunk: _split_rows,
     _T.split: _split_rows,
     **dict.fromkeys((_T.numpy, _T.tolist, _T.__array__, _T.__repr__, _T.__reduce_ex__, _T.__deepcopy__), _export),
+    **dict.fromkeys((_T.data_ptr, _T.untyped_storage, _T.storage), _expose_memory),
     **dict.fromkeys((_T.register_hook, _T.grad.__set__), _refuse),
     **dict.fromkeys((_T.requires_grad_, _T.requires_grad.__set__), _requires_grad),
-    **dict.fromkeys((_T.detach, _T.data.__get__), lambda op, weight: _stand_in(_detached(weight._source))),
-    _T.requires_grad.__get__: lambda op, weight: weight._source.values.requires_grad,
+    **dict.fromkeys((_T.detach, _T.data.__get__), lambda op, weight: _stand_in(weight._source.detached())),
+    _T.requires_grad.__get__: lambda op, weight: weight._source.requires_grad,
     _T.grad.__get__: _gradient,
     _T.data.__set__: _assign,
 }

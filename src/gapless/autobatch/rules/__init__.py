@@ -3,7 +3,7 @@
 Each result is checked against the shapes that the calls have alone. A rule raises `Unbatchable` for what it can't do.
 """
 
-from . import layers, pointwise, shape  # noqa: F401  (imported to register their rules)
+from . import layers, pointwise, shape
 from .table import RULES, Each, Group, Unbatchable, signature_of
 
 __all__ = ["RULES", "Each", "Group", "Unbatchable", "signature_of"]

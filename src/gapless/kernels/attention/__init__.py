@@ -172,7 +172,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.T
 def _differentiate(ctx: Any, grad: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     out, stats, *tensors = ctx.saved_tensors
     wanted = tensors[5] is not None and ctx.needs_input_grad[5]
-    *grads, bias_grad = _backward(grad, out, stats, wanted, *tensors, *ctx.settings)
+    if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_observed()):  # for a second derivative
+        *grads, pair_grad = reference.gradients(grad, out, wanted, *tensors, *ctx.settings)
+        bias_grad = _fold_bias_grad(pair_grad, tensors[5], _checked_call(*tensors, *ctx.settings)) if wanted else None
+    else:
+        *grads, bias_grad = _backward(grad, out, stats, wanted, *tensors, *ctx.settings)
     return *grads, None, None, bias_grad if wanted else None, None, None, None, None, None
 
 
@@ -193,5 +197,5 @@ _backward = Operator(
 )
 _forward.differentiate(_save, _differentiate)
 _backward.refuse_gradient(
-    "fused attention has no second derivative. Write it as softmax(q @ k.mT) @ v, which has one and stays packed."
+    "traced attention has no second derivative. Run it eagerly, or write it as softmax(q @ k.mT) @ v."
 )

@@ -15,6 +15,7 @@ from .plan import plan_of
 # Above this density, values are stored with their zeros: one token is then fastest dense, and has no time to
 # build a dense matrix. It must not depend on the machine, since it sets the shape of a parameter.
 MOST_COMPACT_DENSITY = 0.35
+LEAST_SPARSITY = 0.4  # fewer zeros than this gain nothing, and may be there by chance
 FULL_TOKENS = 64  # up to which a matrix with its zeros is faster in our own kernel than in BLAS
 
 _DENSE_FMA, _DENSE_BYTE = 0.7, 0.06

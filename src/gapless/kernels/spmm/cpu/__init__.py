@@ -15,7 +15,7 @@ from ..plan import plan_of
 from ..window import Window
 from .few import sparse_product_of_few, sparse_product_of_one
 from .full import full_launch
-from .moves import REORDER_TASK, sparse_move, sparse_reorder
+from .moves import REORDER_TASK, sparse_move, sparse_read, sparse_reorder
 from .product import sparse_product
 from .sampled import sparse_sampled
 from .tasks import cut, matrix_depth, walking
@@ -166,6 +166,18 @@ def move(source: torch.Tensor, pattern: Pattern, to_dense: bool) -> torch.Tensor
         len(plan.bands) - 1, dense.numel(), values=values, dense=dense, columns=pattern.columns, **plan.arguments
     )
     return out
+
+
+def read(matrix: torch.Tensor, pattern: Pattern) -> tuple[torch.Tensor, int, int]:
+    """The pattern's values in a contiguous matrix, how many nonzeros that has, and how many of those are left out."""
+    plan, bits = plan_of(pattern), _BITS[matrix.element_size()]
+    values, counts = matrix.new_empty(pattern.count), matrix.new_empty((len(plan.bands) - 1, 2), dtype=torch.int64)
+    tensors = {"values": values.view(bits), "dense": matrix.detach().view(bits), "counts": counts}
+    sparse_read(bits, plan.index_dtype).launch(
+        len(counts), matrix.numel(), columns=pattern.columns, **tensors, **plan.arguments
+    )
+    nonzeros, taken = counts.numpy().sum(0).tolist()
+    return values, nonzeros, nonzeros - taken
 
 
 def _reorder(values: torch.Tensor, order: torch.Tensor) -> torch.Tensor:

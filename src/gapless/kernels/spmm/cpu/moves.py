@@ -1,8 +1,12 @@
 """Copies values between their compact form and a dense matrix, or into the order of the transposed pattern."""
 
+import operator
+
 import torch
 
-from ....jit import Builder, kernel, minimum
+from ....jit import Builder, Pointer, Value, kernel, minimum, where
+
+_AHEAD = 8192  # bytes: the hardware's prefetcher stops at each page, and while a row's values are picked out
 
 
 @kernel
@@ -25,6 +29,35 @@ def sparse_move(k: Builder, bits: torch.dtype, index: torch.dtype, to_dense: boo
                 line[column] = values[i]
             else:
                 values[i] = line[column]
+
+
+@kernel
+def sparse_read(k: Builder, bits: torch.dtype, index: torch.dtype) -> None:
+    """Takes the pattern's values from a dense matrix, in one pass. For each band, counts the nonzeros of both."""
+    offsets, indices = k.pointer("offsets", torch.int32), k.pointer("indices", index)
+    bands, counts = k.pointer("bands", torch.int64), k.pointer("counts", torch.int64)
+    values, dense, columns = k.pointer("values", bits), k.pointer("dense", bits), k.integer("columns")
+    with k.tasks() as band:
+        in_dense, in_values = k.variable(0), k.variable(0)
+        with k.loop(bands[band], bands[band + 1]) as row:
+            line, start, stop = dense + row * columns, offsets[row].to(torch.int64), offsets[row + 1].to(torch.int64)
+            in_dense.set(in_dense + _nonzeros(k, line, columns, _AHEAD // bits.itemsize))
+            with k.loop(start, stop, unroll=4) as i:
+                values[i] = line[indices[i].to(torch.int64)]
+        start, stop = offsets[bands[band]].to(torch.int64), offsets[bands[band + 1]].to(torch.int64)
+        in_values.set(_nonzeros(k, values + start, stop - start, 0))
+        counts[2 * band], counts[2 * band + 1] = in_dense, in_values
+
+
+def _nonzeros(k: Builder, floats: Pointer, size: Value, ahead: int) -> Value:
+    """The floats are given as integers, so that a NaN or a subnormal counts, and a negative zero does not."""
+    lanes = k.lanes(floats.dtype)
+    total = k.variable(k.value(0, torch.int32, lanes))
+    for at, count in k.strips(size, lanes):
+        if ahead:
+            floats.prefetch(at + ahead, 2)
+        total.set(total + where((floats.load(at, count) << 1).differs(0), k.value(1, torch.int32, lanes), 0))
+    return total.reduce(operator.add).to(torch.int64)
 
 
 REORDER_TASK = 1 << 14

@@ -1,0 +1,83 @@
+"""A model's attributes and buffers at one moment, so that a call can be undone, or repeated as it was."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..cached import cached_property
+from ..padded import PaddedTensor
+from ..ragged.trees import leaves
+from ..torch_private import global_hooks, hooks_of, keep_only_hooks, own_parameters, storage_id, tables_of, version_of
+
+# Their hooks recompute a weight, collect the outputs or time a layer. None keeps an activation for the user to read.
+_TRUSTED = ("torch", "transformers", "peft", "accelerate", "gapless")
+
+
+class ModelState:
+    def __init__(self, model: nn.Module, arguments: Any = ()) -> None:
+        self._model, self._arguments, self.modules = model, arguments, list(model.modules())
+        self._tables = [(table, table.copy()) for module in self.modules for table in tables_of(module)]
+        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with its old contents
+
+    @cached_property
+    def _lasting_memory(self) -> set[int]:
+        held = [x for _, old in self._tables for x in old.values()] + [*self._parameters(), *leaves(self._arguments)]
+        return {storage_id(x) for x in held if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [x for module in self.modules for x in own_parameters(module).values() if x is not None]
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        """To be called before a write to a tensor, which may be the model's or an argument."""
+        if tensor.layout == torch.strided and storage_id(tensor) in self._lasting_memory:
+            self._overwritten.append((tensor.detach(), tensor.detach().clone()))
+
+    def put_back(self) -> None:
+        """An attribute that is new and no tensor stays: it may say that a hook was installed, and that stays too."""
+        for tensor, contents in reversed(self._overwritten):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(contents)
+        for table, old in self._tables:
+            for name in table.keys() - old.keys():
+                if isinstance(table[name], torch.Tensor | nn.Module):
+                    del table[name]
+            table.update({name: x for name, x in old.items() if table.get(name, table) is not x})
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator["ModelState"]:
+        """The model as it was, less any hooks of the user's. Gives the state that it returns to afterwards."""
+        present = ModelState(self._model)
+        try:
+            for tensor, _ in self._overwritten:
+                present.keep(tensor)
+            self.put_back()
+            for module in self.modules:
+                if not all(map(_is_trusted, hooks_of(module))):
+                    keep_only_hooks(module, _is_trusted)
+            yield present
+        finally:
+            present.put_back()
+
+    def has_user_hooks(self) -> bool:
+        """The model's own hooks don't count, since they see only its arguments and outputs."""
+        hooks = global_hooks() + [hook for module in self.modules[1:] for hook in hooks_of(module)]
+        return not all(map(_is_trusted, hooks))
+
+    def padded_attributes(self) -> list[PaddedTensor]:
+        """What a call has left on the modules."""
+        tables = [table for table, _ in self._tables if PaddedTensor in map(type, table.values())]
+        return [x for table in tables for x in table.values() if type(x) is PaddedTensor]
+
+    def weight_marks(self) -> list[tuple[int, int, int]]:
+        """They change if a parameter is replaced, or if torch counts a write to it."""
+        return [(id(x), version_of(x), storage_id(x)) for x in self._parameters()]
+
+
+def _is_trusted(hook: Any) -> bool:
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return str(getattr(hook, "__module__", "")).partition(".")[0] in _TRUSTED

@@ -1,0 +1,3 @@
+"""One file for each family of ops."""
+
+from . import along, attention, index, join, pointwise, products, scores, shape

@@ -1,0 +1,59 @@
+"""Code that takes a compact layer for a dense one gets the masked dense layer's result, or an error that says why."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+
+from tests.pruned import TRAINING_CODE, compacted, mlp, sparse_names, with_zeros
+
+REFUSED = {"initialise by rank": "is not the weight's", "Adafactor": "Adafactor needs a weight's rows and columns"}
+
+
+@pytest.mark.parametrize("density", [0.1, 0.5])
+@pytest.mark.parametrize("name", TRAINING_CODE)
+def test_the_masked_result_or_a_clear_error(name, density):
+    dense, x = with_zeros(mlp(), density), torch.randn(9, 96, dtype=torch.float64)
+    model, masks = compacted(copy.deepcopy(dense)), {p: p != 0 for p in dense.parameters() if p.dim() == 2}
+    model(x)
+    if name in REFUSED:
+        with pytest.raises(TypeError, match=REFUSED[name]):
+            TRAINING_CODE[name](model, x)
+        return
+    for p, mask in masks.items():
+        p.register_hook(mask.mul)
+    for each in (model, dense):
+        TRAINING_CODE[name](each, x)
+    for p, mask in masks.items():
+        p.data *= mask
+    assert_close((model(x), model.state_dict()), (dense(x), dense.state_dict()))
+
+
+def test_merging_a_dense_update_is_refused():
+    layer = compacted(with_zeros(mlp()))[0]
+    with pytest.raises(ValueError, match="pruned weights of a sparse layer a value"):
+        layer.weight.data += torch.ones(128, 96)
+
+
+def test_a_state_dict_is_saved_as_plain_tensors(tmp_path):
+    dense = with_zeros(mlp())
+    state = compacted(copy.deepcopy(dense)).state_dict()
+    torch.save(state, tmp_path / "pickled")
+    safetensors.torch.save_file(state, tmp_path / "safe")
+    for loaded in (
+        torch.load(tmp_path / "pickled"),
+        safetensors.torch.load_file(tmp_path / "safe"),
+        copy.deepcopy(state),
+    ):
+        assert {type(x) for x in loaded.values()} == {torch.Tensor}
+        assert_close(dict(loaded), dict(dense.state_dict()))
+
+
+def test_a_model_that_version_0_1_pickled_opens():
+    saved = torch.load(Path(__file__).parents[1] / "saved" / "pruned-0.1.pt", weights_only=False)
+    model = saved["model"]
+    assert sparse_names(model) == ["0.weight", "1.weight"]
+    assert_close(model(torch.ones(8)), saved["output"])
