@@ -89,6 +89,14 @@ def overrides_ops(x: object) -> bool:
     return handler is not _NO_OVERRIDE and torch._C._is_torch_function_enabled()
 
 
+def outside_mode(kind: type, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls the function with the innermost torch function mode set aside, if that is of this kind."""
+    if not torch._C._len_torch_function_stack() or type(torch.overrides._get_current_function_mode()) is not kind:
+        return function(*args)
+    with torch.overrides._pop_mode_temporarily():
+        return function(*args)
+
+
 def is_backward_formula(op: object) -> bool:
     """Whether `op` is an ATen op that a dispatch mode is passing on from autograd's own backward pass."""
     return isinstance(op, torch._ops.OpOverload) and backward_pass_id() != -1

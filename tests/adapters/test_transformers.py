@@ -1,6 +1,7 @@
 """The stock model on the same padded batch is the oracle."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
@@ -367,3 +368,28 @@ def test_resnet_50_gives_each_image_what_it_gives_alone():
     images = [torch.randn(3, *size) for size in ((64, 97), (130, 70), (81, 81))]
     expected = torch.cat([model(image[None]).logits for image in images])
     assert_close(model(gl.pack(images)).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom", "mamba", "t5"])
+@pytest.mark.parametrize("attention", ["eager", None])
+def test_a_call_leaves_no_tensor_for_the_garbage_collector(family, attention):
+    """Activations in a reference cycle would stay in memory until the next collection."""
+    head = "ForSeq2SeqLM" if family == "t5" else "ForCausalLM"
+    _, fast, _ = twins(small(family, head, attn_implementation=attention))
+    inputs = batch(fast)
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+
+    def step():
+        output = fast(**inputs)
+        (output.loss + output.logits[:, 0].sum()).backward()
+
+    step()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step()
+        gc.collect()
+        assert [type(x) for x in gc.garbage if issubclass(type(x), torch.Tensor)] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -135,7 +135,7 @@ STEPS = [
     lambda d, x: torch.baddbmm(d.tensor(x.size(1)), x, x.mT, alpha=0.5),
     lambda d, x: torch.einsum(d.rng.choice(["btd,bsd->bts", "btd,btd->bd", "...d,...d->..."]), x, x * d.mask(x)),
     lambda d, x: F.conv1d(x.mT, d.tensor(2, x.size(2), 3), padding=2)[..., : x.size(1)].mT,
-    lambda d, x: torch.linalg.solve_triangular(x @ x.mT / 9, x, upper=False, unitriangular=True),
+    lambda d, x: torch.linalg.solve_triangular(x @ x.mT / 9, x, upper=False, unitriangular=True).contiguous(),
     lambda d, x: F.layer_norm(x, x.shape[-1:], d.tensor(x.size(-1)), eps=0.1),
     lambda d, x: F.normalize(x, dim=d.dim(x), eps=0.1),
     lambda d, x: x.sum(d.dim(x), keepdim=d.rng.random() < 0.5),

@@ -3,6 +3,9 @@
 An op runs only if a rule shows which of its results don't depend on the unknown cells. See docs/architecture.md.
 """
 
+import functools
+
+from ..torch_private import outside_mode
 from . import dispatch, rules
 from .attempt import Attempt
 from .recipe import Modes
@@ -11,7 +14,8 @@ from .tensor import PaddedTensor
 from .tokens import ReadsPadding, Side
 
 # These build on the class that calls them, so they are handed in from here.
-PaddedTensor._call = staticmethod(dispatch.call)
+# A call that was handed straight to the class, past an `Attempt`, runs with that set aside, as all others do.
+PaddedTensor._call = staticmethod(functools.partial(outside_mode, Attempt, dispatch.call))
 PaddedTensor._call_below = staticmethod(dispatch.call_below)
 
 __all__ = ["Attempt", "Modes", "PaddedTensor", "ReadsPadding", "Side", "dispatch", "each_row", "rules"]

@@ -21,21 +21,15 @@ from .tokens import Tokens
 from .values import Dense, Packed, Value, data_of, harmless, settled, spanning
 
 _NESTED = (list, tuple, slice)
+_CONSTANTS = {int, type(None), type(...)}
 _GETITEM = torch.Tensor.__getitem__
 
 
 def compute(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """For an op that writes to none of its operands."""
     values: list[Value] = []
-
-    def unwrapped(x: Any) -> Any:
-        if type(x) is PaddedTensor:
-            values.append(value_of(x))
-            return values[-1]
-        return mapped(unwrapped, x) if isinstance(x, _NESTED) and type(x) is not torch.Size else x
-
-    given = [unwrapped(x) for x in args]
-    named = {name: unwrapped(x) for name, x in kwargs.items()}
+    given = [_unwrapped(values, x) for x in args]
+    named = {name: _unwrapped(values, x) for name, x in kwargs.items()} if kwargs else kwargs
     for value in values:
         if value.tokens is not None:
             return _inside(value.tokens, op, args, kwargs, apply(op, given, named, values), given[0])
@@ -46,6 +40,16 @@ def compute(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if result is NotImplemented or (op in REDUCTIONS and any(map(_lost_its_positions, leaves(result)))):
         result = op(*mapped(whole, args), **mapped(whole, kwargs))
     return _outside(op, args, kwargs, result)
+
+
+def _unwrapped(values: list[Value], x: Any) -> Any:
+    """An argument with values in place of its padded tensors. They are also added to the list."""
+    if type(x) is PaddedTensor:
+        values.append(value_of(x))
+        return values[-1]
+    if isinstance(x, _NESTED) and type(x) is not torch.Size and not _CONSTANTS.issuperset(map(type, leaves(x))):
+        return mapped(functools.partial(_unwrapped, values), x)
+    return x
 
 
 def whole(x: Any) -> Any:

@@ -77,8 +77,8 @@ def sparse_linear(
     x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None
 ) -> torch.Tensor:
     """`activation(F.linear(x, matrix, bias))`"""
-    if key := _form(x, values, bias, activation):
-        route = pattern.recall(key) or pattern.remember(key, lambda: _route(x, values, pattern, bias, activation))
+    if key := inference_form(x, values, bias, activation):
+        route = pattern.recall(key) or pattern.remember(key, lambda: inference_route(x, values, pattern, bias, activation) or _general)
         if route is not _general:
             return route(x, values, bias)
     if not x.is_nested and (not x.dim() or x.size(-1) != pattern.columns):
@@ -103,7 +103,7 @@ def conv2d(
     activation: str | None = None,
 ) -> torch.Tensor:
     """The matrix is the weight, flattened after its first dim. `after` is the padding that follows the last cell."""
-    key = _form(x, values, bias, activation, window, after)
+    key = inference_form(x, values, bias, activation, window, after)
     if key and (route := pattern.recall(key)):
         return route(x, values, bias)
     channels = pattern.columns // window.taps * window.groups
@@ -137,7 +137,7 @@ def conv2d(
     return ACTIVATIONS[activation](reference.conv2d(x, dense(values, pattern), bias, window, after))
 
 
-def _form(x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, *settings: Hashable) -> Hashable:
+def inference_form(x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, *settings: Hashable) -> Hashable:
     """All that checks and choices depend on, if this is eager inference on a CPU; else None.
 
     Such calls are checked once for each form, and then go straight to the kernel: one token takes microseconds.
@@ -149,10 +149,10 @@ def _form(x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, *set
     return x.shape, x.stride(), x.dtype, of_values, of_bias, settings, torch.get_num_threads()
 
 
-def _route(
+def inference_route(
     x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None
 ) -> Any:
-    """The function of `x`, the values and the bias for eager inference on tensors of these forms."""
+    """The function of `x`, the values and the bias for eager inference on tensors of these forms, if there is one."""
     is_sound = (
         x.dtype in FLOATS
         and x.dtype == values.dtype
@@ -163,7 +163,7 @@ def _route(
         and (bias is None or (bias.dtype == x.dtype and bias.shape == (pattern.rows,) and bias.is_contiguous()))
     )
     if not is_sound or (activation and x.dtype == torch.float64):
-        return _general
+        return None
     tokens, full, cpu = x.numel() // pattern.columns, values.numel() > pattern.count, backend(__name__, x)
     owner = weakref.proxy(pattern)  # which keeps the function
     if not (full and x.dtype == torch.float32 and prefers_own_dense(pattern, tokens)):

@@ -5,6 +5,7 @@ in each call, and only where the sparse product wins by more than that pass cost
 """
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ...torch_private import PLAIN, is_observed, is_transformed
 from .. import tokenwise
 from ..devices import backend, has_kernels, on_gpu
 from ..operator import FLOATS, cast_as_autocast, per_token
-from . import compact, mask_of, operators, sparse_linear
+from . import compact, inference_form, inference_route, mask_of, operators, sparse_linear
 from .cost import LEAST_SPARSITY, prefers_dense
 from .pattern import Pattern
 
@@ -54,6 +55,20 @@ class Reader:
             return found
         pattern, order = found[1].transposed()
         return found[0].index_select(0, order.to(weight.device)), pattern
+
+    def remember(self, key: Hashable, x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: Any) -> None:
+        """Notes that calls of this form run sparse, so that the next ones skip the checks and choices."""
+        if (route := inference_route(x, values, pattern, bias, None)) is not None:
+            pattern.remember(("read", key), lambda: route)
+
+    def repeat(self, key: Hashable, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor | None:
+        """The result of a call of a remembered form, unless the nonzeros have moved."""
+        pattern = self._pattern
+        route = pattern.recall(("read", key))
+        if route is None:
+            return None
+        values, nonzeros, missed = backend(__package__, weight).read(weight, pattern)
+        return None if missed or nonzeros < _STILL_FITS * pattern.count else route(x, values, bias)
 
     def _is_slower(self, stored: Pattern, tokens: int, weight: torch.Tensor, groups: int) -> bool:
         """Under autocast, the dense product reads the whole weight too, to cast it."""
@@ -96,6 +111,9 @@ def pruned_linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, mask: torch.Tensor | None, reader: Reader
 ) -> torch.Tensor:
     """`F.linear`, with a weight that is as the reader's is stored."""
+    key = inference_form(x, weight, bias)
+    if key and (result := reader.repeat(key, x, weight, bias)) is not None:
+        return result
     matrix = weight.T if reader.transposed else weight
     if x.is_nested and x.layout == torch.strided and x.dim() == 3:  # as torch's encoder makes of a padded batch
         items = x.unbind()
@@ -110,6 +128,8 @@ def pruned_linear(
         return tokenwise.linear(x, matrix, bias) if fits else F.linear(x, matrix, bias)
     if mask is None and weight.requires_grad and torch.is_grad_enabled():
         return _DenseGradient.apply(*cast_as_autocast(x, matrix, bias, found[0]), found[1])
+    if key and not reader.transposed:
+        reader.remember(key, x, *found, bias)
     return sparse_linear(x, *found, bias, None)
 
 

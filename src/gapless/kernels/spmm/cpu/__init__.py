@@ -170,14 +170,18 @@ def move(source: torch.Tensor, pattern: Pattern, to_dense: bool) -> torch.Tensor
 
 def read(matrix: torch.Tensor, pattern: Pattern) -> tuple[torch.Tensor, int, int]:
     """The pattern's values in a contiguous matrix, how many nonzeros that has, and how many of those are left out."""
-    plan, bits = plan_of(pattern), _BITS[matrix.element_size()]
-    values, counts = matrix.new_empty(pattern.count), matrix.new_empty((len(plan.bands) - 1, 2), dtype=torch.int64)
-    tensors = {"values": values.view(bits), "dense": matrix.detach().view(bits), "counts": counts}
-    sparse_read(bits, plan.index_dtype).launch(
-        len(counts), matrix.numel(), columns=pattern.columns, **tensors, **plan.arguments
-    )
-    nonzeros, taken = counts.numpy().sum(0).tolist()
-    return values, nonzeros, nonzeros - taken
+    launch, bands = pattern.derive(("read", matrix.dtype), lambda: _read_launch(pattern, matrix.dtype))
+    values, counts = matrix.new_empty(pattern.count), matrix.new_empty(2 * bands, dtype=torch.int64)
+    launch(matrix, values, counts)
+    found = counts.tolist()
+    return values, sum(found[::2]), sum(found[::2]) - sum(found[1::2])
+
+
+def _read_launch(pattern: Pattern, dtype: torch.dtype) -> tuple[Launch, int]:
+    plan = plan_of(pattern)
+    code, bands = sparse_read(dtype, _BITS[dtype.itemsize], plan.index_dtype), len(plan.bands) - 1
+    changing, work = ("dense", "values", "counts"), pattern.rows * pattern.columns
+    return Launch(code, bands, work, changing, columns=pattern.columns, **plan.arguments), bands
 
 
 def _reorder(values: torch.Tensor, order: torch.Tensor) -> torch.Tensor:

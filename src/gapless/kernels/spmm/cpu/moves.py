@@ -32,21 +32,21 @@ def sparse_move(k: Builder, bits: torch.dtype, index: torch.dtype, to_dense: boo
 
 
 @kernel
-def sparse_read(k: Builder, bits: torch.dtype, index: torch.dtype) -> None:
+def sparse_read(k: Builder, dtype: torch.dtype, bits: torch.dtype, index: torch.dtype) -> None:
     """Takes the pattern's values from a dense matrix, in one pass. For each band, counts the nonzeros of both."""
     offsets, indices = k.pointer("offsets", torch.int32), k.pointer("indices", index)
     bands, counts = k.pointer("bands", torch.int64), k.pointer("counts", torch.int64)
-    values, dense, columns = k.pointer("values", bits), k.pointer("dense", bits), k.integer("columns")
+    values, dense = k.pointer("values", dtype).view(bits), k.pointer("dense", dtype).view(bits)
+    columns = k.integer("columns")
     with k.tasks() as band:
-        in_dense, in_values = k.variable(0), k.variable(0)
+        in_dense = k.variable(0)
         with k.loop(bands[band], bands[band + 1]) as row:
             line, start, stop = dense + row * columns, offsets[row].to(torch.int64), offsets[row + 1].to(torch.int64)
             in_dense.set(in_dense + _nonzeros(k, line, columns, _AHEAD // bits.itemsize))
             with k.loop(start, stop, unroll=4) as i:
                 values[i] = line[indices[i].to(torch.int64)]
         start, stop = offsets[bands[band]].to(torch.int64), offsets[bands[band + 1]].to(torch.int64)
-        in_values.set(_nonzeros(k, values + start, stop - start, 0))
-        counts[2 * band], counts[2 * band + 1] = in_dense, in_values
+        counts[2 * band], counts[2 * band + 1] = in_dense, _nonzeros(k, values + start, stop - start, 0)
 
 
 def _nonzeros(k: Builder, floats: Pointer, size: Value, ahead: int) -> Value:
