@@ -30,8 +30,8 @@ SIZES = {
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size dense_intermediate_size dim_ff "
     "intermediate_size_mlp expert_ffn_hidden_size feed_forward_size moe_shared_expert_intermediate_size",
     16: "head_dim d_kv d_head dim_head kv_channels attention_head_size v_head_dim kv_lora_rank q_lora_rank "
-    "linear_head_dim linear_key_head_dim linear_value_head_dim global_head_dim index_head_dim hidden_size_per_layer_input "
-    "mamba_d_state state_size ssm_state_size swa_head_dim o_lora_rank",
+    "linear_key_head_dim linear_value_head_dim global_head_dim index_head_dim hidden_size_per_layer_input "
+    "mamba_d_state state_size ssm_state_size swa_head_dim linear_head_dim o_lora_rank",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window sliding_window_size window_size local_attention "
     "attention_window attention_chunk_size mamba_chunk_size chunk_size attention_window_size keep_window_size",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads attention_heads "

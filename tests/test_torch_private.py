@@ -1,6 +1,7 @@
 """Each private API that gapless leans on still does what it is used for."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gapless as gl
 from gapless import torch_private
 from gapless.jit import threads
+from gapless.padded import PaddedTensor
 
 
 def test_a_ragged_tensor_can_be_seen_as_its_values():
@@ -229,3 +231,56 @@ def test_each_new_hook_is_counted():
     before = torch_private.hooks_ever_added()
     torch.nn.Identity().register_forward_hook(print)
     assert torch_private.hooks_ever_added() > before
+
+
+def test_two_tensors_can_trade_places():
+    plain, empty = torch.ones(2), torch_private.with_no_memory(PaddedTensor, torch.Size([3]), torch.ones(1).double())
+    plain.note = "kept"
+    torch_private.swap_contents(plain, empty)
+    assert type(plain) is PaddedTensor and empty.tolist() == [1, 1] and empty.note == "kept"
+    assert (plain.dim(), plain.numel(), plain.element_size()) == (1, 3, 8)
+
+
+def test_the_users_of_memory_are_counted():
+    x = torch.zeros(3)
+    alone, view = torch_private.memory_users(x), x[1:]
+    assert (alone, torch_private.memory_users(view)) == (1, 2)
+
+
+def test_a_write_can_go_uncounted():
+    x = torch.zeros(3)
+    with torch_private.keeping_version(x):
+        x.add_(1)
+    assert torch_private.version_of(x) == 0
+
+
+def test_a_backward_pass_says_whether_another_may_nest():
+    x, seen = torch.zeros((), requires_grad=True), []
+    for run in (torch.Tensor.backward, lambda y: torch.autograd.grad(y, x)):
+        (y := x * 2).register_hook(lambda _: seen.append(torch_private.can_nest_backward()))
+        run(y)
+    assert seen == [True, False]
+
+
+def test_overrides_can_be_turned_on_again_and_a_mode_set_aside():
+    with torch_private.as_plain_tensors(), torch_private.with_torch_function():
+        assert gl.pack([torch.zeros(2), torch.zeros(1)]).shape[0] == 2
+    with torch.device("meta"):
+        kind = type(torch.overrides._get_current_function_mode())
+        assert torch_private.outside_mode(kind, torch.zeros, 1).is_cpu
+        assert torch_private.outside_mode(int, torch.zeros, 1).is_meta
+
+
+def test_a_modules_hooks_and_tables_are_found():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+    module.register_forward_hook(print), module.register_full_backward_pre_hook(repr)
+    with torch.nn.modules.module.register_module_forward_pre_hook(id):
+        assert torch_private.global_hooks() == [id]
+    assert torch_private.hooks_of(module) == [print, repr]
+    torch_private.keep_only_hooks(module, lambda hook: hook is repr)
+    assert torch_private.hooks_of(module) == [repr]
+    assert "running_mean" in torch_private.tables_of(module[0])[1] and "0" in torch_private.tables_of(module)[2]
+
+
+def test_data_parallel_asks_each_module_for_its_replica():
+    assert f"module.{torch_private.REPLICATE}()" in inspect.getsource(torch.nn.parallel.replicate)

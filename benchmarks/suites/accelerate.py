@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import gapless as gl
 
@@ -17,13 +18,14 @@ from ..runtimes import Batch, Exported, Logits
 from .sparse_models import twins
 
 BATCH, MOST_OCCUPANCY = 32, 0.35
+COMPACT = "gapless, compact layers"
 STOCK, RUNTIMES = "stock transformers", ["ONNX Runtime", "OpenVINO"]
 
 
 @functools.cache
 def _models() -> tuple[nn.Module, nn.Module, Exported]:
-    dense, fast = twins(pruned.BERT, "AutoModelForSequenceClassification")
-    return dense, fast, Exported(dense)
+    dense, compact = twins(pruned.BERT, "AutoModelForSequenceClassification")
+    return dense, compact, Exported(dense)
 
 
 def _batch(context: Context, is_sorted: bool) -> Batch:
@@ -55,7 +57,7 @@ def _in_torch(model: nn.Module) -> Logits:
 
 
 def inference(context: Context, is_sorted: bool) -> Case:
-    batch, (dense, fast, exported) = _batch(context, is_sorted), _models()
+    batch, (dense, compact, exported) = _batch(context, is_sorted), _models()
     makers = {
         STOCK: lambda: _in_torch(dense),
         "ONNX Runtime": partial(exported.onnx_runtime, "fp32"),
@@ -65,7 +67,8 @@ def inference(context: Context, is_sorted: bool) -> Case:
         "OpenVINO, int8": partial(exported.openvino, "int8", [_batch(context, False)]),
         "gapless, padding only": lambda: _in_torch(gl.accelerate(copy.deepcopy(dense), parts="ragged")),
         "gapless, weights only": lambda: _in_torch(gl.accelerate(copy.deepcopy(dense), parts="sparse")),
-        OURS: lambda: _in_torch(fast),
+        COMPACT: lambda: _in_torch(gl.accelerate(copy.deepcopy(compact))),
+        OURS: lambda: _in_torch(gl.accelerate(copy.deepcopy(dense))),
     }
 
     def contender(name: str) -> Contender:
@@ -77,11 +80,11 @@ def inference(context: Context, is_sorted: bool) -> Case:
 
 
 def fine_tuning(context: Context) -> Case:
-    """The stock model keeps its zeros by masking the gradients. Dropout is off, so that the losses can be compared."""
-    batch, dense = _batch(context, False) | {"labels": torch.arange(BATCH) % 2}, _models()[0]
+    """Dense layers keep their zeros by masking the gradients. Dropout is off, so that the losses can be compared."""
+    batch, (dense, compact, _) = _batch(context, False) | {"labels": torch.arange(BATCH) % 2}, _models()
 
-    def contender(prepare: Any) -> Contender:
-        model = prepare(copy.deepcopy(dense).requires_grad_())
+    def contender(base: nn.Module, prepare: Any) -> Contender:
+        model = prepare(copy.deepcopy(base).requires_grad_())
         masks = [(x, x != 0) for x in model.parameters() if x.dim() == 2 and (x == 0).float().mean() > 0.5]
         optimiser = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
 
@@ -95,8 +98,22 @@ def fine_tuning(context: Context) -> Case:
 
         return Contender(step, list)
 
-    contenders = {STOCK: partial(contender, lambda model: model), OURS: partial(contender, gl.accelerate)}
+    contenders = {
+        STOCK: partial(contender, dense, lambda model: model),
+        "gapless, zeros with no mask": partial(contender, dense, gl.accelerate),
+        "gapless, torch's masks": partial(contender, dense, lambda model: gl.accelerate(_with_masks(model))),
+        OURS: partial(contender, compact, gl.accelerate),
+    }
     return Case(f"{_note(batch)} Forward, backward and AdamW.", contenders, [speedup(STOCK, 6)], 3, 0, 1e-5)
+
+
+def _with_masks(model: Any) -> nn.Module:
+    """The zeros behind the masks are filled, so that no gradient is masked twice."""
+    for layer in model.base_model.modules():
+        if isinstance(layer, nn.Linear):
+            prune.custom_from_mask(layer, "weight", layer.weight != 0)
+            layer.get_parameter("weight_orig").data += layer.weight_mask == 0
+    return model
 
 
 def nothing_to_remove(context: Context) -> Case:

@@ -36,22 +36,27 @@ def training(context: Context, tokens: int) -> Case:
             return [torch.autograd.grad(layer(x), (x, *layer.parameters()), seed) for layer, x, seed in calls]
 
         def outputs(grads: list[Any]) -> list[torch.Tensor]:
-            kept = [grad[w != 0] if grad.dim() > 1 else grad for (_, grad), w in zip(grads, weights, strict=True)]
+            pairs = zip(grads, weights, strict=True)
+            kept = [grad[w != 0] if grad.shape == w.shape else grad.flatten() for (_, grad), w in pairs]
             return [of_input for of_input, _ in grads] + kept
 
         return Contender(run, outputs)
 
-    contenders = {"dense": partial(contender, lambda layer: layer), OURS: partial(contender, gl.accelerate)}
+    contenders = {
+        "dense": partial(contender, lambda layer: layer),
+        OURS: partial(contender, gl.sparse.SparseLinear.from_dense),
+    }
     return Case("BERT-base's three shapes, 90% sparse.", contenders, [speedup("dense", 4)], rounds=7, budget=3)
 
 
 def twins(name: str, auto: str) -> tuple[nn.Module, nn.Module]:
-    """A model pruned to 90%, as a stock dense one with zeros, and accelerated."""
+    """A model pruned to 90%, as a stock dense one with zeros, and with compact layers."""
     import transformers
 
     dense = getattr(transformers, auto).from_pretrained(name).eval().requires_grad_(False)
-    dense.base_model.load_state_dict(gl.sparse.prune(copy.deepcopy(dense.base_model), 0.9).state_dict())
-    return dense, gl.accelerate(copy.deepcopy(dense))
+    compact = copy.deepcopy(dense)
+    dense.base_model.load_state_dict(gl.sparse.prune(compact.base_model, 0.9).state_dict())
+    return dense, compact
 
 
 def inference(model: nn.Module, x: torch.Tensor) -> Contender:

@@ -56,6 +56,8 @@ TENSOR_QUESTIONS = "_is_view _is_zerotensor"
 SHARED_TENSORS = ("_base", "_grad")
 # The method that `nn.DataParallel` calls on each module for a copy that shares its attributes.
 REPLICATE = "_replicate_for_data_parallel"
+# The node that `DistributedDataParallel` may put behind each output.
+DISTRIBUTED_SINK = "_DDPSinkBackward"
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
 extension_path: str = torch._C.__file__
 

@@ -134,6 +134,38 @@ def test_a_read_uses_the_call_as_it_was_and_leaves_no_trace():
     assert not calls and fast.base_model.model.encoder.training and torch.equal(state, torch.get_rng_state())
 
 
+def test_a_read_after_restore_leaves_the_model_restored():
+    stock, fast, _ = twins(small("mixtral", ""))
+    inputs = batch(stock)
+    hidden = fast(**inputs).last_hidden_state
+    gl.restore(fast)
+    assert_close(hidden, stock(**inputs).last_hidden_state)
+    assert not any("forward" in vars(module) for module in fast.modules())
+
+
+def test_compiled_code_takes_the_model_and_its_outputs():
+    stock, fast, _ = twins(small("bert", ""))
+    inputs, pool = batch(stock), torch.compile(lambda h: h.tanh().mean(1), backend="aot_eager")
+    expected = stock(**inputs).last_hidden_state
+    assert_close(pool(fast(**inputs).last_hidden_state), expected.tanh().mean(1))
+    assert_close(torch.compile(fast, backend="eager")(**inputs).last_hidden_state, expected)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_distributed_training_gets_the_stock_gradients(reads, tmp_path):
+    stock, fast, report = twins(small("bert", ""))
+    inputs = batch(stock)
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        for model in (torch.nn.parallel.DistributedDataParallel(fast, find_unused_parameters=True), stock):
+            hidden = model(**inputs).last_hidden_state
+            F.linear(hidden.mean(1) if reads else hidden[:, 0], HEAD).square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close(*([x.grad for x in m.parameters()] for m in (fast, stock)), rtol=1e-3, atol=1e-3)
+    assert report.tokens_saved == (0 if reads else 19)
+
+
 @pytest.mark.parametrize("change", ["SGD", "fused AdamW", "one entry's data", "the pad token's data"])
 def test_a_read_after_the_weights_changed_raises(change):
     _, fast, _ = twins(small("bert", "").train())

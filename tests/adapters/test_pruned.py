@@ -16,6 +16,7 @@ import gapless as gl
 from gapless.kernels.spmm import cpu, operators
 from tests.oracle import assert_matches_items, randn
 from tests.pruned import TRAINING_CODE, assert_matches_dense, mlp, with_zeros
+from tests.small_models import assert_same_output, batch, small
 
 X = torch.randn(256, 96, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
@@ -206,3 +207,14 @@ def test_it_compiles_and_exports_as_the_stock_model():
     stock, fast = twins(with_zeros(mlp(), 0.05))
     assert_close(torch.compile(fast, fullgraph=True, backend="aot_eager")(X), stock(X))
     assert_close(torch.export.export(fast, (X,)).module()(X), stock(X))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh", "relu", "silu", "gelu_new"])
+@torch.no_grad()
+def test_a_padded_call_runs_packed_and_sparse(activation, products):
+    stock, fast = twins(with_zeros(small("bert", "", hidden_act=activation, initializer_range=1.0), 0.1))
+    inputs = batch(stock, lengths=(9, 4, 8) * 9)
+    fast(**inputs)  # the next call takes a shorter route
+    assert_same_output(fast(**inputs), stock(**inputs))
+    assert products["product"]

@@ -152,3 +152,11 @@ def test_pickles_and_a_models_own_code_need_a_flag(command, folder, tmp_path, ca
         assert "can't open the model" in line and (flag or "") in line
         assert not flag or main(["inspect", str(path), *command[2:], flag]) == 0
         capsys.readouterr()
+
+
+def test_it_shows_its_steps_and_the_gain_on_sorted_batches(command, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("\n".join("good " * (1 + n % 3 * 20) for n in range(30)))
+    assert main([*command, "--batch=4"]) == 0
+    out, steps = capsys.readouterr()
+    assert re.search(r"Batches sorted by length have an occupancy of 100%: [\d.]+x the speed", out)
+    assert "counting multiplications...\n" in steps and "timing batches sorted by length...\n" in steps

@@ -202,3 +202,21 @@ def test_a_step_never_waits_and_keeps_to_its_stream_and_device(name):
         found = [out, *torch.autograd.grad(out.sin().sum(), [*moved, *there.parameters()])]
     stream.synchronize()
     assert_close([x.cpu() for x in found], step(model, call, inputs, "cpu"))
+
+
+@pytest.mark.parametrize(("family", "side"), [("bert", "right"), ("llama", "left"), ("t5", "right")])
+def test_a_padded_call_with_masked_weights(device, family, side):
+    from torch.nn.utils import prune
+
+    from tests.small_models import assert_same_gradients, assert_same_output, batch, small, twins
+
+    stock = small(family, "ForSeq2SeqLM" if family == "t5" else "ForSequenceClassification").to(device)
+    with torch.no_grad():
+        prune.l1_unstructured(next(m for m in stock.modules() if isinstance(m, nn.Linear)), "weight", 0.9)
+    _, fast, report = twins(stock)
+    inputs = {name: x.to(device) for name, x in batch(stock, side, (4, 9)).items()}
+    inputs["labels"] = torch.tensor([[3, -100], [4, 5]] if family == "t5" else [0, 1], device=device)
+    ours, theirs = fast(**inputs), stock(**inputs)
+    assert_same_gradients(ours.loss, fast, theirs.loss, stock, atol=1e-4)
+    assert report.packed_calls == 1
+    assert_same_output(ours, theirs)

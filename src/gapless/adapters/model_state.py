@@ -51,6 +51,7 @@ class ModelState:
     def again(self) -> Iterator["ModelState"]:
         """The model as it was, less any hooks of the user's. Gives the state that it returns to afterwards."""
         present = ModelState(self._model)
+        removed = [(table, name) for table, old in self._tables for name in old.keys() - table.keys()]
         try:
             for tensor, _ in self._overwritten:
                 present.keep(tensor)
@@ -61,6 +62,8 @@ class ModelState:
             yield present
         finally:
             present.put_back()
+            for table, name in removed:
+                table.pop(name, None)
 
     def has_user_hooks(self) -> bool:
         """The model's own hooks don't count, since they see only its arguments and outputs."""

@@ -2,12 +2,14 @@
 
 import argparse
 import random
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
 
+from ..adapters.example import Call
 from ..measure import waste
 from ..measure.inspection import shown
 from .models import add_model_arguments, first_line, open_model, random_images
@@ -15,6 +17,7 @@ from .tables import read_examples
 from .text import manual_paragraphs
 
 _LONGEST = 512  # tokens, for a model that names no limit
+_SORTED_BATCHES = 50  # how many batches' worth of examples are sorted together
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +43,13 @@ def inspect(console: Console, arguments: argparse.Namespace) -> int:
         raise ValueError("--column picks from a file. Name one with --text.")
     lines = read_examples(arguments.text, arguments.column) if arguments.text else manual_paragraphs()
     model, tokenizer = open_model(arguments.model, arguments.allow_pickle, arguments.trust_remote_code)
+    by_length: list[Call] = []
     texts = random.Random(0).sample(lines, min(arguments.batch, len(lines)))
     if model.main_input_name == "input_ids":
-        inputs = _tokens(model, tokenizer, texts, arguments.model)
+        inputs = _padded(model, _tokens(model, tokenizer, texts, arguments.model))
+        pool = random.Random(0).sample(lines, min(_SORTED_BATCHES * arguments.batch, len(lines)))
+        batches = _sorted_batches(_tokens(model, tokenizer, pool, arguments.model), arguments.batch)
+        by_length = [Call((), _padded(model, items)) for items in batches]
     elif model.main_input_name == "pixel_values" and not arguments.text:
         inputs, texts = {"pixel_values": random_images(model, arguments.batch)}, []
     else:
@@ -50,8 +57,7 @@ def inspect(console: Console, arguments: argparse.Namespace) -> int:
             f"{arguments.model} takes {model.main_input_name}, not text. Call gapless.inspect from Python."
         )
     try:
-        with Console(stderr=True).status("measuring"):
-            found = waste.inspect(model, **inputs)
+        found = waste.measure(model, Call((), inputs), by_length, lambda step: print(f"{step}...", file=sys.stderr))
     except (RuntimeError, TypeError, IndexError, AttributeError) as error:
         raise ValueError(f"{arguments.model} fails on this batch: {first_line(error)}") from None
     found.name, found._texts = arguments.model, texts
@@ -70,13 +76,25 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _tokens(model: Any, tokenizer: Any, texts: list[str], name: str) -> dict[str, torch.Tensor]:
-    """Padded by hand, since GPT-2's tokenizer and its like have no pad token."""
+def _tokens(model: Any, tokenizer: Any, texts: list[str], name: str) -> list[torch.Tensor]:
     if not hasattr(tokenizer, "encode"):
         raise ValueError(f"{name} has no tokenizer. Save one beside it, or call gapless.inspect from Python.")
     config = model.config
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or _LONGEST)
-    items = [torch.tensor(tokenizer.encode(text, truncation=True, max_length=longest) or [0]) for text in texts]
+    return [torch.tensor(tokenizer.encode(text, truncation=True, max_length=longest) or [0]) for text in texts]
+
+
+def _sorted_batches(items: list[torch.Tensor], size: int) -> list[list[torch.Tensor]]:
+    """A short, a middling and a long batch; none if there are too few items for sorting to matter."""
+    if len(items) < 3 * size:
+        return []
+    items = sorted(items, key=len)
+    return [items[len(items) * sixths // 6 - size // 2 :][:size] for sixths in (1, 3, 5)]
+
+
+def _padded(model: Any, items: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """By hand, since GPT-2's tokenizer and its like have no pad token."""
+    config = model.config
     ids = torch.nn.utils.rnn.pad_sequence(items, True, getattr(config, "pad_token_id", None) or 0)
     mask = (torch.arange(ids.size(1)) < torch.tensor([*map(len, items)])[:, None]).long()
     inputs = {"input_ids": ids, "attention_mask": mask}

@@ -35,6 +35,14 @@ class Picture(NamedTuple):
     corner: np.ndarray[Any, Any]  # True where a weight is left
 
 
+class SortedBatches(NamedTuple):
+    """Batches of items of similar length, and their seconds."""
+
+    occupancy: float
+    before: float
+    after: float
+
+
 @dataclass
 class Inspection:
     """The result of `inspect`. Print it for a table.
@@ -58,6 +66,7 @@ class Inspection:
     lengths: list[int]
     report: AccelerateReport
     _pictures: list[Picture] = field(repr=False)
+    _sorted: SortedBatches | None = field(default=None, repr=False)
     _texts: list[str] = field(default_factory=list, repr=False)  # of the items, if they are known
 
     @property
@@ -69,6 +78,7 @@ class Inspection:
         entries = {name: [entry._asdict() for entry in getattr(self.report, name)] for name in ("changed", "skipped")}
         error = self.error if self.error is None or np.isfinite(self.error) else str(self.error)
         found = {"model": self.name, "total": self.total._asdict(), "error": error, "lengths": self.lengths}
+        found |= {"sorted": self._sorted and self._sorted._asdict(), "stock_reasons": _stock_reasons(self)}
         return json.dumps(found | {"layers": [layer._asdict() for layer in self.layers]} | entries, indent=1)
 
     def to_html(self) -> str:
@@ -102,6 +112,10 @@ def summary(found: Inspection) -> list[str]:
         lines.append(
             f"The batch has {len(lengths)} items, and an occupancy of {sum(lengths) / len(lengths) / max(lengths):.0%}."
         )
+    if found._sorted is not None:
+        occupancy, before, after = found._sorted
+        lines.append(f"Batches sorted by length have an occupancy of {occupancy:.0%}: {before / after:.2f}x the speed.")
+    lines += [shown(f"The call keeps its padding: {reason}.") for reason in _stock_reasons(found)]
     if found.error is not None:
         lines.append(f"The outputs differ by {found.error:.1e} of their norm.")
     return lines + [
@@ -109,6 +123,11 @@ def summary(found: Inspection) -> list[str]:
         for entry in found.report.skipped
         if entry.part == "ragged"
     ]
+
+
+def _stock_reasons(found: Inspection) -> list[str]:
+    """Why the call did not run packed, if it didn't."""
+    return [] if found.report.packed_calls else list(found.report.stock_calls)
 
 
 def shown(text: str) -> str:

@@ -20,7 +20,7 @@ from ..ragged.trees import mapped
 from ..sparse.convert import densify
 from ..sparse.sites import Site, sites_of, weights_of
 from .arithmetic import count, watching
-from .inspection import Inspection, Layer, Picture
+from .inspection import Inspection, Layer, Picture, SortedBatches
 from .timing import interleave, seconds
 
 _ROUNDS, _SECONDS = 3, 1.0
@@ -35,21 +35,36 @@ def inspect(model: nn.Module, /, *args: Any, **kwargs: Any) -> Inspection:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"inspect needs a torch.nn.Module, not a {type(model).__name__}.")
-    stock, given = restore(_copy(model)), Call(args, kwargs)
+    return measure(model, Call(args, kwargs), [], lambda step: None)
+
+
+def measure(model: nn.Module, given: Call, by_length: list[Call], begin: Callable[[str], None]) -> Inspection:
+    """`by_length` are batches of items of similar length, which are only timed. `begin` is told of each step."""
+    begin("copying the model")
+    stock, (args, kwargs) = restore(_copy(model)), given
     densify(stock, [w for w in weights_of(stock) if w.sites[0].slot and not vars(w.sites[0].module).get("activation")])
     padded = Call(*mapped(lambda x: x.padded() if isinstance(x, RaggedTensor) else x, (args, kwargs)))
     fast, report = _copy(stock), AccelerateReport()
     with evaluating(stock), evaluating(fast), _least_tracking(stock, padded):
         runs = {"before": partial(padded.run, stock), "after": partial(given.run, fast)}
+        begin("counting multiplications")
         whole = count(stock, runs["before"])
         real = count(accelerate(fast, parts="ragged", report=report), runs["after"])
         accelerate(fast, report=report)
+        begin("comparing the outputs")
         ragged = [x for x in tensors_of((args, kwargs)) if isinstance(x, RaggedTensor)]
         error = None if ragged else max(given.differences(fast, padded.outputs(stock)), default=None)
         device = next(tensors_of((args, kwargs, [*stock.parameters()])), torch.empty(0)).device.type
-        interleave(runs, 1, device=device)
-        before, after = map(statistics.median, interleave(runs, _ROUNDS, _SECONDS, device).values())
+        begin("timing the batch")
+        before, after = _timed(runs, device)
+        begin("timing each layer")
         own = [_own_seconds(each, run, device) for each, run in zip((stock, fast), runs.values(), strict=True)]
+        when_sorted = None
+        if by_length:
+            begin("timing batches sorted by length")
+            masks = torch.cat([call.masks(stock)[0].flatten() for call in by_length])
+            runs = {name: partial(_run_all, by_length, each) for name, each in (("before", stock), ("after", fast))}
+            when_sorted = SortedBatches(float(masks.float().mean()), *_timed(runs, device))
     layers, pictures = [], []
     for name, module in stock.named_modules():
         if total := whole.all[name]:
@@ -60,7 +75,17 @@ def inspect(model: nn.Module, /, *args: Any, **kwargs: Any) -> Inspection:
             pictures += [_picture(shown, site) for site in sites_of(module) if zeros >= 0.01]
     lengths = [x.offsets().diff() for x in ragged] + [mask.sum(1) for mask in given.masks(stock)]
     found = lengths[0].tolist() if lengths else []
-    return Inspection(type(model).__name__, layers, before, after, error, found, report, pictures)
+    return Inspection(type(model).__name__, layers, before, after, error, found, report, pictures, when_sorted)
+
+
+def _timed(runs: dict[str, Any], device: str) -> list[float]:
+    interleave(runs, 1, device=device)
+    return [statistics.median(times) for times in interleave(runs, _ROUNDS, _SECONDS, device).values()]
+
+
+def _run_all(calls: list[Call], model: nn.Module) -> None:
+    for call in calls:
+        call.run(model)
 
 
 def _copy(model: nn.Module) -> nn.Module:

@@ -8,7 +8,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..torch_private import as_plain_tensors, can_nest_backward, never_compiled, swap_contents, with_no_memory
+from ..torch_private import (
+    DISTRIBUTED_SINK,
+    as_plain_tensors,
+    can_nest_backward,
+    never_compiled,
+    swap_contents,
+    with_no_memory,
+)
 from .recipe import Need, Recipe
 from .values import Deferred, Dense, Packed, Value, at_rows, data_of, harmless, is_tracked, settled, unpacked
 
@@ -107,6 +114,9 @@ def _follow_foreign_node(x: PaddedTensor) -> Value:
     x._value.tokens = old.tokens
     if x._recipe is not None and not old.is_known:
         modes = x._recipe.modes._replace(is_inference=False, has_grad=True)
+        if type(x._node).__name__ == DISTRIBUTED_SINK:  # it changes no gradient, and allows no nested backward pass
+            x._recipe.modes = modes
+            return x._value
         zeros = _Unlink.apply(x, Dense(old.data.new_zeros(()).expand(old.shape)))  # they lead the gradient to `x`
         x._recipe = Recipe(lambda padding: padding.detach() + zeros, [Need(x._recipe, None)], modes)
     return x._value

@@ -78,7 +78,9 @@ def sparse_linear(
 ) -> torch.Tensor:
     """`activation(F.linear(x, matrix, bias))`"""
     if key := inference_form(x, values, bias, activation):
-        route = pattern.recall(key) or pattern.remember(key, lambda: inference_route(x, values, pattern, bias, activation) or _general)
+        route = pattern.recall(key) or pattern.remember(
+            key, lambda: inference_route(x, values, pattern, bias, activation) or _general
+        )
         if route is not _general:
             return route(x, values, bias)
     if not x.is_nested and (not x.dim() or x.size(-1) != pattern.columns):
