@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from gapless.kernels import devices
 from tests import backends
@@ -27,6 +27,20 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for subprocesses: spinning starves parallel tests
     if not torch.cuda.is_available():
         os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, as it is imported
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter is slow, so `make test` gives it one case of each test, and no property test.
+
+    The tests in tests/gpu, which run every kernel with every tile, stay whole.
+    """
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("interpreted") and item.path.parent.name != "gpu":
+            if item.function in seen or is_hypothesis_test(item.function):
+                item.add_marker(pytest.mark.long)
+            seen.add(item.function)
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ EXTRAS = ("transformers", "e3nn", "scipy", "matplotlib", "triton", "ase", "PIL")
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_wheel_from_the_sdist_runs_outside_the_checkout_with_no_extras(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src" / "gapless", source / "src" / "gapless", ignore=shutil.ignore_patterns("__pycache__"))

@@ -91,6 +91,12 @@ def overrides_ops(x: object) -> bool:
     return handler is not _NO_OVERRIDE and torch._C._is_torch_function_enabled()
 
 
+def is_parameter(x: object) -> bool:
+    """Whether it is an `nn.Parameter` on which ops run as usual, as a sparse layer's is."""
+    kind: Any = type(x)
+    return issubclass(kind, torch.nn.Parameter) and kind.__torch_function__ is _NO_OVERRIDE
+
+
 def outside_mode(kind: type, function: Callable[..., Any], *args: Any) -> Any:
     """Calls the function with the innermost torch function mode set aside, if that is of this kind."""
     if not torch._C._len_torch_function_stack() or type(torch.overrides._get_current_function_mode()) is not kind:

@@ -53,6 +53,7 @@ READS = {
     "a file": through_a_file,
     "a pickle": lambda h: pickle.loads(pickle.dumps(h.detach())),
     "a copy": lambda h: copy.deepcopy(h.detach()),
+    "gl.map": lambda h: torch.stack(gl.map(lambda x: x.tanh().sum(0), h)),
     "a parameter": lambda h: torch.nn.Parameter(h.detach()) * 2,
     "a write into a plain tensor": lambda h: torch.zeros(4, 10, 32).copy_(h),
     "an LSTM": lambda h: torch.lstm(
@@ -72,6 +73,7 @@ MASKED = {
     "the last token": lambda h, m: h[torch.arange(len(h)), m.sum(1) - 1],
     "real positions": lambda h, m: h[m.bool()],
     "each item": lambda h, m: torch.cat([x[:n] for x, n in zip(h, m.sum(1), strict=True)]),
+    "a ragged batch": lambda h, m: gl.from_padded(h, m.bool()).mean(1),
     "a loss": lambda h, m: F.cross_entropy(F.linear(h, HEAD).flatten(0, 1), (m * 101 - 100).flatten()),
     "late interaction": lambda h, m: ((h @ h.mT).masked_fill(m[:, None] == 0, -9).amax(2) * m).sum(1),
     "accuracy": lambda h, m: ((F.linear(h, HEAD).argmax(-1) == 1) & m.bool()).sum(),

@@ -158,8 +158,9 @@ def test_the_report_counts_calls_and_tokens():
     stock, fast, report = twins(small("bert", "ForSequenceClassification"))
     inputs = batch(stock)
     fast(**inputs), fast(**inputs), fast(inputs["input_ids"]), fast(**batch(stock, lengths=(10, 10)))
+    fast(**batch(stock, lengths=(10, 10, 9, 10)))
     assert (report.packed_calls, report.tokens_saved) == (2, 38)
-    assert report.stock_calls == {"it has no attention_mask": 1, "nothing is padded": 1}
+    assert report.stock_calls == {"it has no attention_mask": 1, "nothing is padded": 1, "under 3% of it is padding": 1}
     assert str(report).splitlines()[1:3] == [
         "2 calls ran packed, saving 38 of 80 tokens",
         "1 call ran as stock: it has no attention_mask",

@@ -28,6 +28,7 @@ from .report import Log, Tally
 from .sides import Arguments, source_side, target_side
 
 _PADDING_IS_READ = 'the padding of its outputs is read. gapless.accelerate(model, padding="zeros") would be faster'
+_LEAST_PADDING = 0.03  # of the positions: with less, following the padding costs more than skipping it saves
 _is_nested = ContextVar("is_nested", default=False)  # in the packed call of a model that holds this one
 
 
@@ -133,8 +134,9 @@ class PackedForward:
                 return self.__wrapped__(*args, **kwargs)
         source = source_side(self._model, arguments)
         target = target_side(arguments) if self._model.config.is_encoder_decoder else None
-        if source.real.all() and (target is None or target.real.all()):
-            self.tally.stock["nothing is padded"] += 1
+        share = _share_of_padding(source, target)
+        if not share or (share < _LEAST_PADDING and not self._wants_zeros()):
+            self.tally.stock[f"under {_LEAST_PADDING:.0%} of it is padding" if share else "nothing is padded"] += 1
             return self.__wrapped__(*args, **kwargs)
         kind = self._kind(arguments, source)
         reason = self._stock_kinds.get(kind) or _unsuitable(source, target)
@@ -202,6 +204,11 @@ class PackedForward:
     def _note_read(self, kind: Hashable, saved: list[int]) -> None:
         self._stock_kinds[kind] = _PADDING_IS_READ
         self.tally.tokens_saved -= saved.pop() if saved else 0
+
+
+def _share_of_padding(source: Side, target: Side | None) -> float:
+    masks = [source.real] if target is None else [source.real, target.real]
+    return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.size for mask in masks)
 
 
 def _unsuitable(source: Side, target: Side | None) -> str | None:

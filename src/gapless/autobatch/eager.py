@@ -7,7 +7,7 @@ import torch
 
 from ..ragged.dispatch import Op, name_of, named
 from ..ragged.trees import leaves, mapped
-from ..torch_private import PLAIN, storage_id
+from ..torch_private import is_parameter, storage_id
 from .calls import BLANKS, meta_of, tensors_in
 from .graph import Lazy, current, family, located, make_real
 from .items import Crew, Worker
@@ -60,7 +60,7 @@ class Eager:
             args = mapped(lambda x: _peek(x) if type(x) is Lazy else x, args)
             self._note_reads(tensors)
             return op(*args, **kwargs)
-        if op is torch.Tensor.requires_grad_ and type(args[0]) is not torch.nn.Parameter:
+        if op is torch.Tensor.requires_grad_ and not is_parameter(args[0]):
             targets = None  # it changes no values
         elif op in _BACKWARDS:
             kwargs = self._before_backward(op, args, kwargs)
@@ -157,4 +157,5 @@ def _peek(lazy: Lazy) -> torch.Tensor:
 
 
 def _storages(tensors: list[torch.Tensor]) -> set[int]:
-    return {storage_id(x) for x in tensors if type(x) in PLAIN and x.layout == torch.strided and not x.is_nested}
+    plain = [x for x in tensors if type(x) is torch.Tensor or is_parameter(x)]
+    return {storage_id(x) for x in plain if x.layout == torch.strided and not x.is_nested}

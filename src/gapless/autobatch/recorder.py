@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..kernels.spmm import Pattern
 from ..kernels.spmm.reading import Reader
 from ..ragged.dispatch import Op, getters, named, writes_first_operand
-from ..torch_private import is_any_autocast_enabled, storage_id, without_torch_function
+from ..torch_private import is_any_autocast_enabled, is_parameter, storage_id, without_torch_function
 from . import catalog
 from .batches import Batch
 from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, written
@@ -70,7 +70,7 @@ class Recorder(TorchFunctionMode):
         if self.eager.is_paused:
             return op(*args, **kwargs or {})
         if op in _METADATA and args:
-            current.size_reads += op in _SIZES and type(args[0]) is not torch.nn.Parameter
+            current.size_reads += op in _SIZES and not is_parameter(args[0])
             return op(args[0]._meta.blank if type(args[0]) is Lazy else args[0], *args[1:], **kwargs or {})
         key: list[Any] = [op, self.scope, state()]
         operands: list[Any] = []
@@ -106,7 +106,7 @@ class Recorder(TorchFunctionMode):
                 operands.append(argument)
             elif kind in _RAW:
                 key.append(argument)
-            elif kind is torch.nn.Parameter:
+            elif kind is torch.nn.Parameter or (kind is not torch.Tensor and is_parameter(argument)):
                 key.append(self.tape.parameters.get(id(argument)) or self.tape.share(_strided(argument)))
                 operands.append(argument)
             elif kind is float or kind is bool:

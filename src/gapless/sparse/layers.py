@@ -36,7 +36,7 @@ class SparseLayer(nn.Module):
 
     def _source(self, name: str) -> Source:
         slot = self._slots[name]
-        return Source(slot.values(self, name), slot.pattern, slot.frame, parameter=own_parameters(self)[name])
+        return Source(slot.values(self, name).view(-1), slot.pattern, slot.frame, parameter=own_parameters(self)[name])
 
     def __getattr__(self, name: str) -> Any:
         slots = self.__dict__.get("_slots", ())
@@ -45,6 +45,9 @@ class SparseLayer(nn.Module):
         if name.endswith("_values") and name.removesuffix("_values") in slots:
             return own_parameters(self)[name.removesuffix("_values")]
         return super().__getattr__(name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(f"{name}_values" for name in self._slots)]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dict__.get("_slots", ()):

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..kernels import spmm
 from ..kernels.spmm import Pattern
-from ..torch_private import is_transformed, own_parameters, version_of
+from ..torch_private import is_transformed, own_parameters, version_of, without_torch_function
 from .parameter import Nonzeros
 
 
@@ -41,18 +41,15 @@ class Slot:
         self._cleared: tuple[int, ...] | None = None
 
     def values(self, module: nn.Module, name: str) -> torch.Tensor:
-        """As a vector. Where zeros are stored, this first undoes what an optimiser may have added to them."""
-        parameter, pattern = own_parameters(module)[name], self.pattern
-        values = parameter.view(-1)
+        """Where zeros are stored, this first undoes what an optimiser may have added to them."""
+        values, pattern = own_parameters(module)[name], self.pattern
         if pattern.density <= spmm.MOST_COMPACT_DENSITY or torch.compiler.is_compiling() or is_transformed():
             return values
-        if type(parameter) is not Nonzeros or not pattern.count < values.numel() == pattern.rows * pattern.columns:
+        if type(values) is not Nonzeros or not pattern.count < values.numel() == pattern.rows * pattern.columns:
             return values
-        if (
-            state := (id(parameter), version_of(values), parameter.unseen_writes())
-        ) != self._cleared and not values.is_meta:
-            with torch.inference_mode(values.is_inference()):
-                values.data.masked_fill_(~spmm.mask_of(pattern, values.device, self._cleared is not None), 0)
+        if (state := (id(values), version_of(values), values.unseen_writes())) != self._cleared and not values.is_meta:
+            with torch.inference_mode(values.is_inference()), without_torch_function():
+                values.view(-1).data.masked_fill_(~spmm.mask_of(pattern, values.device, self._cleared is not None), 0)
             self._cleared = state
         return values
 

@@ -2,6 +2,7 @@
 
 `values` is a vector: the nonzeros in row-major order, or all of a matrix that is too full to gain from leaving out
 its zeros. Either form runs sparse or dense, whichever is faster, and only the nonzeros get a gradient.
+The two products also take it with trailing dims of size 1, as a layer's parameter has them.
 """
 
 import math
@@ -77,6 +78,7 @@ def sparse_linear(
     x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None
 ) -> torch.Tensor:
     """`activation(F.linear(x, matrix, bias))`"""
+    values = values.view(-1) if values.dim() > 1 else values
     if key := inference_form(x, values, bias, activation):
         route = pattern.recall(key) or pattern.remember(
             key, lambda: inference_route(x, values, pattern, bias, activation) or _general
@@ -105,6 +107,7 @@ def conv2d(
     activation: str | None = None,
 ) -> torch.Tensor:
     """The matrix is the weight, flattened after its first dim. `after` is the padding that follows the last cell."""
+    values = values.view(-1) if values.dim() > 1 else values
     key = inference_form(x, values, bias, activation, window, after)
     if key and (route := pattern.recall(key)):
         return route(x, values, bias)
