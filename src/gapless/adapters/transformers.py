@@ -28,7 +28,7 @@ from .report import Log, Tally
 from .sides import Arguments, source_side, target_side
 
 _PADDING_IS_READ = 'the padding of its outputs is read. gapless.accelerate(model, padding="zeros") would be faster'
-_LEAST_PADDING = 0.03  # of the positions: with less, following the padding costs more than skipping it saves
+_LEAST_PADDING = 0.03  # with less, following the padding costs inference more than skipping it saves
 _is_nested = ContextVar("is_nested", default=False)  # in the packed call of a model that holds this one
 
 
@@ -135,7 +135,7 @@ class PackedForward:
         source = source_side(self._model, arguments)
         target = target_side(arguments) if self._model.config.is_encoder_decoder else None
         share = _share_of_padding(source, target)
-        if not share or (share < _LEAST_PADDING and not self._wants_zeros()):
+        if not share or (share < _LEAST_PADDING and not self._model.training and not self._wants_zeros()):
             self.tally.stock[f"under {_LEAST_PADDING:.0%} of it is padding" if share else "nothing is padded"] += 1
             return self.__wrapped__(*args, **kwargs)
         kind = self._kind(arguments, source)
