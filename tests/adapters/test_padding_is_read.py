@@ -145,6 +145,7 @@ def test_a_read_after_restore_leaves_the_model_restored():
     assert not any("forward" in vars(module) for module in fast.modules())
 
 
+@pytest.mark.filterwarnings("ignore::gapless.SlowPathWarning")
 def test_compiled_code_takes_the_model_and_its_outputs():
     stock, fast, _ = twins(small("bert", ""))
     inputs, pool = batch(stock), torch.compile(lambda h: h.tanh().mean(1), backend="aot_eager")

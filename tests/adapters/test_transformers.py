@@ -105,6 +105,9 @@ def test_a_loss_that_depends_on_the_padding_is_kept(family, head, extra):
         assert_same_output(fast(**inputs), stock(**inputs), tolerance=0)
 
 
+TRIES = []
+
+
 class Counting(hf.ConvBertModel):
     """It convolves over its padding, after it has changed its own state in several ways."""
 
@@ -115,7 +118,8 @@ class Counting(hf.ConvBertModel):
 
     def forward(self, input_ids=None, attention_mask=None):
         self.calls += 1
-        self.log.append(None)
+        self.log.append(self.calls)
+        TRIES.append(self)
         self.steps += torch.rand(())
         self.norm(input_ids[:, :1].float())
         return super().forward(input_ids, attention_mask)
@@ -128,9 +132,26 @@ def test_an_abandoned_try_leaves_no_trace_and_is_not_repeated():
     for model in (stock, fast):
         torch.manual_seed(1)
         outputs = [model(**inputs).last_hidden_state for _ in range(3)]
-        results.append((outputs, model.calls, model.state_dict(), torch.get_rng_state()))
+        results.append((outputs, model.calls, model.log, model.state_dict(), torch.get_rng_state()))
     assert_close(*results, rtol=0, atol=0)
-    assert len(fast.log) == 4 and report.packed_calls == 0 and list(report.stock_calls.values()) == [3]
+    assert TRIES.count(fast) == 4 and report.packed_calls == 0 and list(report.stock_calls.values()) == [3]
+
+
+class Keeping(hf.BertModel):
+    def forward(self, input_ids=None, attention_mask=None):
+        output = super().forward(input_ids, attention_mask)
+        self.kept.append({"hidden": output.last_hidden_state})
+        return output
+
+
+def test_a_model_that_keeps_an_activation_keeps_the_stock_one():
+    model = Keeping(hf.BertConfig(**SMALL)).eval()
+    model.kept = []
+    stock, fast, _ = twins(model)
+    inputs = batch(stock)
+    with pytest.warns(gl.SlowPathWarning, match="keeps a tensor that has padding"):
+        stock(**inputs), fast(**inputs)
+    assert_close(fast.kept, stock.kept)
 
 
 def test_bad_input_raises_the_stock_error_and_costs_later_calls_nothing():

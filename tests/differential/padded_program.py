@@ -10,17 +10,7 @@ from torch.testing import assert_close
 from gapless.padded import Attempt, Modes, PaddedTensor, ReadsPadding, Side
 from gapless.padded.outputs import final_value, lazy
 from gapless.padded.values import as_dense
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * ctx.saved_tensors[0] * grad
+from tests.differential.map_check import Square
 
 
 class Draws:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
-from tests.pruned import TRAINING_CODE, compacted, mlp, sparse_names, with_zeros
+from tests.pruned import TRAINING_CODE, compacted, mlp, sparse_names, train, with_zeros
 
 REFUSED = {"initialise by rank": "is not the weight's", "Adafactor": "Adafactor needs a weight's rows and columns"}
 
@@ -57,3 +57,16 @@ def test_a_model_that_version_0_1_pickled_opens():
     model = saved["model"]
     assert sparse_names(model) == ["0.weight", "1.weight"]
     assert_close(model(torch.ones(8)), saved["output"])
+
+
+def test_an_optimisers_checkpoint_from_version_0_1_resumes():
+    """Its moments were vectors, as the parameters were."""
+    model, x = compacted(with_zeros(mlp())), torch.randn(9, 96, dtype=torch.float64)
+    train(model, x, optimiser := torch.optim.Adam(model.parameters()))
+    twin, saved = copy.deepcopy(model), copy.deepcopy(optimiser.state_dict())
+    for state in saved["state"].values():
+        state.update({name: state[name].flatten() for name in ("exp_avg", "exp_avg_sq")})
+    (resumed := torch.optim.Adam(twin.parameters())).load_state_dict(saved)
+    train(model, x, optimiser)
+    train(twin, x, resumed)
+    assert_close(twin(x), model(x))

@@ -15,12 +15,15 @@ from ..torch_private import global_hooks, hooks_of, keep_only_hooks, own_paramet
 
 # Their hooks recompute a weight, collect the outputs or time a layer. None keeps an activation for the user to read.
 _TRUSTED = ("torch", "transformers", "peft", "accelerate", "gapless")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_LARGEST_COLLECTION = 10_000  # a larger one, such as a vocabulary, would take too long to copy in each call
 
 
 class ModelState:
     def __init__(self, model: nn.Module, arguments: Any = ()) -> None:
         self._model, self._arguments, self.modules = model, arguments, list(model.modules())
         self._tables = [(table, table.copy()) for module in self.modules for table in tables_of(module)]
+        self._collections = [(x, x.copy()) for module in self.modules for x in _collections_of(module)]
         self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with its old contents
 
     @cached_property
@@ -46,6 +49,10 @@ class ModelState:
                 if isinstance(table[name], torch.Tensor | nn.Module):
                     del table[name]
             table.update({name: x for name, x in old.items() if table.get(name, table) is not x})
+        for collection, contents in self._collections:
+            if list(map(id, leaves(collection))) != list(map(id, leaves(contents))):
+                collection.clear()
+                (collection.extend if isinstance(collection, list) else collection.update)(contents)
 
     @contextlib.contextmanager
     def again(self) -> Iterator["ModelState"]:
@@ -73,11 +80,18 @@ class ModelState:
     def padded_attributes(self) -> list[PaddedTensor]:
         """What a call has left on the modules."""
         tables = [table for table, _ in self._tables if PaddedTensor in map(type, table.values())]
-        return [x for table in tables for x in table.values() if type(x) is PaddedTensor]
+        collections = [collection for collection, _ in self._collections]
+        return [x for x in leaves([tables, collections]) if type(x) is PaddedTensor]
 
     def weight_marks(self) -> list[tuple[int, int, int]]:
         """They change if a parameter is replaced, or if torch counts a write to it."""
         return [(id(x), version_of(x), storage_id(x)) for x in self._parameters()]
+
+
+def _collections_of(module: nn.Module) -> list[Any]:
+    """Its own lists and dicts, in which it may count calls or keep activations."""
+    own = (vars(module)[name] for name in vars(module).keys() - _OF_EVERY_MODULE)
+    return [x for x in own if type(x) in (list, dict) and len(x) <= _LARGEST_COLLECTION]
 
 
 def _is_trusted(hook: Any) -> bool:

@@ -68,6 +68,16 @@ class Nonzeros(nn.Parameter):
 @functools.cache
 def _watch_optimisers() -> None:
     register_optimizer_step_pre_hook(_refuse_matrix_optimisers)
+    register_optimizer_step_pre_hook(_reshape_old_state)
+
+
+def _reshape_old_state(optimiser: torch.optim.Optimizer, *_: Any) -> None:
+    """A checkpoint from gapless 0.1 has a vector for each of the parameter's moments."""
+    for parameter, state in optimiser.state.items():
+        if type(parameter) is Nonzeros:
+            for name, x in state.items():
+                if isinstance(x, torch.Tensor) and x.shape == (len(parameter),):
+                    state[name] = x.view(parameter.shape)
 
 
 def _refuse_matrix_optimisers(optimiser: torch.optim.Optimizer, *_: Any) -> None:
