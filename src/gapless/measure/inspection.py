@@ -77,7 +77,12 @@ class Inspection:
     def to_json(self) -> str:
         entries = {name: [entry._asdict() for entry in getattr(self.report, name)] for name in ("changed", "skipped")}
         error = self.error if self.error is None or np.isfinite(self.error) else str(self.error)
-        found = {"model": self.name, "total": self.total._asdict(), "error": error, "lengths": self.lengths}
+        found: dict[str, Any] = {
+            "model": self.name,
+            "total": self.total._asdict(),
+            "error": error,
+            "lengths": self.lengths,
+        }
         found |= {"sorted": self._sorted and self._sorted._asdict(), "stock_reasons": _stock_reasons(self)}
         return json.dumps(found | {"layers": [layer._asdict() for layer in self.layers]} | entries, indent=1)
 

@@ -35,7 +35,7 @@ __all__ = [
     "sparse_linear",
     "stored",
 ]
-_general = object()  # the route of a call that needs every check
+_general: Any = object()  # the route of a call that needs every check
 
 
 def stored(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
