@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import gapless as gl
+from gapless.kernels.spmm import Pattern, cpu
 from gapless.sparse.convert import is_pruned
 from gapless.sparse.parameter import Nonzeros
 from gapless.sparse.sites import sites_of
@@ -64,6 +65,14 @@ def assert_matches_dense(sparse, dense, *inputs, call=nn.Module.__call__, **tole
         if (grad := results[1][2][name]) is not None:
             grad *= dense.get_parameter(name) != 0
     assert_close(*results, **tolerances)
+
+
+def check_read(mask, dtype):
+    """The kernel that picks a pattern's values out of a dense matrix, some of whose nonzeros are elsewhere."""
+    matrix = (torch.randn(mask.shape) * (mask ^ (torch.rand(mask.shape) < 0.1))).to(dtype)
+    values, nonzeros, missed = cpu.read(matrix, Pattern.of(mask))
+    assert torch.equal(values, matrix[mask])
+    assert (nonzeros, missed) == (matrix.count_nonzero(), matrix[~mask].count_nonzero())
 
 
 def tiny_bert():

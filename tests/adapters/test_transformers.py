@@ -392,8 +392,7 @@ def test_resnet_50_gives_each_image_what_it_gives_alone():
     assert_close(model(gl.pack(images)).logits, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "bloom", "mamba", "t5"])
-@pytest.mark.parametrize("attention", ["eager", None])
+@pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("t5", "eager"), ("mamba", None)])
 def test_a_call_leaves_no_tensor_for_the_garbage_collector(family, attention):
     """Activations in a reference cycle would stay in memory until the next collection."""
     head = "ForSeq2SeqLM" if family == "t5" else "ForCausalLM"

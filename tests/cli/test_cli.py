@@ -47,7 +47,7 @@ def test_a_bad_file_gives_one_line_and_a_failure(tmp_path, capsys, content, mess
     assert message in line and str(tmp_path / "text") in line
 
 
-@pytest.mark.parametrize("own_file", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("own_file", [True, pytest.param(False, marks=[pytest.mark.slow, pytest.mark.long])])
 def test_the_demo_trains_through_the_generated_kernel(tmp_path, capsys, own_file):
     path = tmp_path / "[bold]text"
     path.write_text(CLEAN, encoding="utf-16")

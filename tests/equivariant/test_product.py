@@ -52,7 +52,15 @@ def coefficients(request, monkeypatch, backend):
     monkeypatch.setattr(cpu, "BUDGET", 10**9 if request.param == "immediates" else 0)
 
 
-@pytest.mark.parametrize("mode, weights", [(m, w) for m in MODES for w in ("shared", "each", "") if w or m != "uvw"])
+@pytest.mark.parametrize(
+    "mode, weights",
+    [
+        pytest.param(mode, weights, marks=() if weights == "each" or mode in ("uvw", "uvu") else pytest.mark.long)
+        for mode in MODES
+        for weights in ("shared", "each", "")
+        if weights or mode != "uvw"
+    ],
+)
 def test_each_mode_matches_e3nn_to_second_order(mode, weights, coefficients):
     ours, theirs = pair(
         "TensorProduct", *in_mode(mode, bool(weights), 9, 2, 11), shared_weights=weights != "each", **EXTERNAL

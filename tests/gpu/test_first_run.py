@@ -123,6 +123,7 @@ def test_the_fastest_tile_is_timed_once_for_all_processes(device, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_without_triton_the_cpu_works_and_other_devices_warn_once():
     code = """
 import sys, warnings

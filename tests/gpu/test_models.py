@@ -204,7 +204,9 @@ def test_a_step_never_waits_and_keeps_to_its_stream_and_device(name):
     assert_close([x.cpu() for x in found], step(model, call, inputs, "cpu"))
 
 
-@pytest.mark.parametrize(("family", "side"), [("bert", "right"), ("llama", "left"), ("t5", "right")])
+@pytest.mark.parametrize(
+    ("family", "side"), [("bert", "right"), ("llama", "left"), pytest.param("t5", "right", marks=pytest.mark.long)]
+)
 def test_a_padded_call_with_masked_weights(device, family, side):
     from torch.nn.utils import prune
 

@@ -111,6 +111,7 @@ def test_gapless_cpu_lowers_the_target_and_refuses_to_raise_it(monkeypatch):
         ("neon", "aarch64-linux-gnu", r"fmla\s+v\d+\.4s"),
     ],
 )
+@pytest.mark.long
 def test_attention_compiles_for_every_target_with_no_spill_in_its_products(name, triple, fma):
     variant, machine = Variant(torch.float32, 64, 64, None, True), target.describe(name, triple)
     text = attention_forward.assembly(variant, target=machine) + attention_backward.assembly(
@@ -171,7 +172,7 @@ def test_kernels_can_be_called_from_several_threads():
         assert all(map(torch.equal, pool.map(attend, range(24)), map(attend, range(24))))
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_kernels_run_in_dataloader_workers(start, monkeypatch, request):
     monkeypatch.syspath_prepend(request.config.rootpath)
     expected = [attend(seed) for seed in range(3)]

@@ -183,6 +183,7 @@ def test_token_counts_compile_a_bounded_number_of_kernels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", spills.TARGETS)
+@pytest.mark.long
 def test_compiles_for_every_target_with_no_spill_in_its_products(name):
     common, machine = (torch.float32, torch.uint16, (4, 1), walk.Access("windows", (3, 3))), spills.TARGETS[name]
     forward = sparse_product.assembly(*common, walk.Access("rows"), "gelu", target=machine)

@@ -66,7 +66,7 @@ def test_bad_examples_name_the_field_and_the_item(examples, options, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_workers_deliver_ragged_batches(start):
     dataset = [(torch.arange(n), n) for n in range(12)]
     sampler = gl.TokenBatchSampler(range(12), max_tokens=20)

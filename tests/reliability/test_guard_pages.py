@@ -30,7 +30,7 @@ from tests.kernels.test_attention import assert_same, by_torch, operands
 from tests.kernels.test_operators import SEGMENT_OPS
 from tests.kernels.test_spmm import check_product
 from tests.oracle import assert_matches_items, offsets_of, randn
-from tests.pruned import assert_matches_dense, random_mask, with_zeros
+from tests.pruned import assert_matches_dense, check_read, random_mask, with_zeros
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")]
 LANES = current_target().vector_bytes // 4
@@ -89,6 +89,7 @@ def of_sparse_layers():
             mask = random_mask(shape, 0.3, block)
             mask[-1:, -1:] |= block == (1, 1)
             check_product(mask, tokens, dtype)
+            check_read(mask, dtype)
     for (rows, columns), tokens, density in itertools.product(shapes[:-3], (1, 5, 64, 65), (0.3, 0.9)):
         dense = with_zeros(nn.Linear(columns, rows), density)
         layer = gl.sparse.SparseLinear.from_dense(dense)

@@ -218,7 +218,10 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama", "resnet"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param("bert", marks=pytest.mark.long), "gpt2", pytest.param("llama", marks=pytest.mark.long), "resnet"],
+)
 def test_the_command_writes_a_folder_that_serves_without_dense_weights(kind, tmp_path, capsys):
     sizes = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 2, "intermediate_size": 1024}
     options = {"depths": [1, 1], "hidden_sizes": [512, 1024]} if kind == "resnet" else sizes | {"vocab_size": 50}
