@@ -89,7 +89,6 @@ def of_sparse_layers():
             mask = random_mask(shape, 0.3, block)
             mask[-1:, -1:] |= block == (1, 1)
             check_product(mask, tokens, dtype)
-            check_read(mask, dtype)
     for (rows, columns), tokens, density in itertools.product(shapes[:-3], (1, 5, 64, 65), (0.3, 0.9)):
         dense = with_zeros(nn.Linear(columns, rows), density)
         layer = gl.sparse.SparseLinear.from_dense(dense)
@@ -128,7 +127,14 @@ def of_tensor_products():
                     assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
-FAMILIES = [of_attention, of_segments, of_products_of_items, of_sparse_layers, of_tensor_products]
+def of_reading():
+    for dtype, rows, columns in itertools.product(
+        (torch.float32, torch.float64, torch.bfloat16), (1, 7, 300), around(2, LANES, 2 * LANES, 1024)
+    ):
+        check_read(random_mask((rows, max(columns, 1)), 0.3), dtype)
+
+
+FAMILIES = [of_attention, of_segments, of_products_of_items, of_sparse_layers, of_tensor_products, of_reading]
 
 
 @pytest.mark.parametrize("side", guards.SIDES)
