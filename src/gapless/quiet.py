@@ -7,22 +7,19 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-
-def no_warnings() -> contextlib.AbstractContextManager[None]:
-    return filtering("ignore", Warning)
+_IGNORE = ("ignore", re.compile(""), Warning, None, 0)  # equal to no filter that `warnings` makes
 
 
 @contextlib.contextmanager
-def filtering(action: str, category: type[Warning]) -> Iterator[None]:
+def no_warnings() -> Iterator[None]:
     """`catch_warnings` puts back the filters that it found, so threads that overlap in it leave one on for good."""
     filters: Any = warnings.filters
-    entry = (action, re.compile(""), category, None, 0)  # equal to no filter that `warnings` makes
-    filters.insert(0, entry)
+    filters.insert(0, _IGNORE)
     try:
         yield
     finally:
         with contextlib.suppress(ValueError):  # the filters were reset meanwhile
-            filters.remove(entry)
+            filters.remove(_IGNORE)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..ragged.dispatch import Op
+from ..ragged.dispatch import FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, Op
 from ..ragged.trees import leaves, mapped
 from ..torch_private import backward_pass_id, with_no_memory, written_arguments
 from .calls import any_padding, compute, whole
@@ -13,14 +13,11 @@ from .queries import QUERIES
 from .tensor import PaddedTensor
 from .writes import is_in_place, write_to_first
 
-_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
-_FIRST_ARGUMENTS = ("input", "tensors", "self")
-_RESPELLED = frozenset((*_ALIASES, *_FIRST_ARGUMENTS, "out"))
 _TO = torch.Tensor.to
 
 
 def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if kwargs and not _RESPELLED.isdisjoint(kwargs):
+    if kwargs and not RESPELLED.isdisjoint(kwargs):
         return _respelled(op, args, kwargs)
     if op in QUERIES:
         return QUERIES[op](op, *args, **kwargs)
@@ -33,12 +30,12 @@ def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _respelled(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Gives rules one spelling of the arguments, and serves `out=` for all of them."""
-    kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
-    for name in _FIRST_ARGUMENTS:
+    kwargs = {KEYWORD_ALIASES.get(name, name): value for name, value in kwargs.items()}
+    for name in FIRST_ARGUMENTS:
         if name in kwargs and not args:
             args = (kwargs.pop(name),)
     out = kwargs.pop("out", None)
-    if out is None and _RESPELLED.isdisjoint(kwargs):
+    if out is None and RESPELLED.isdisjoint(kwargs):
         return call(op, args, kwargs)
     if any(type(x) is PaddedTensor for x in leaves(out)):
         result = op(*args, **kwargs)

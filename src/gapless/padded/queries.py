@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..ragged.dispatch import Op, Rule, getters, name_of, setters, spelled_out
+from ..ragged.trees import listed
 from ..torch_private import TENSOR_ATTRIBUTES, TENSOR_QUESTIONS, as_plain_tensors, ignoring_overrides
 from .aliases import make_plain, set_value, value_of
 from .calls import any_padding, whole
@@ -165,14 +166,10 @@ def register_hook(op: Op, x: PaddedTensor, hook: Callable[[torch.Tensor], Any]) 
     return op(value.data, on_data)
 
 
-def _listed(tensors: Any, count: int = 1) -> list[Any]:
-    return list(tensors) if isinstance(tensors, list | tuple) else [tensors] * count
-
-
 def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
     """Where a backward pass starts. Inside a call, as under reentrant checkpointing, the padding has no gradient."""
     roots, seeds = [], []
-    for x, grad in zip(_listed(outputs), _listed(grads, len(_listed(outputs))), strict=True):
+    for x, grad in zip(listed(outputs), listed(grads, len(listed(outputs))), strict=True):
         if type(x) is PaddedTensor and x._value.tokens is not None and grad is not None:
             value = _tracked_value(x)
             x, grad = value.data, data_gradient(grad, value)
@@ -188,7 +185,7 @@ def backward(
 ) -> None:
     roots, seeds = _roots(tensors, grad_tensors if gradient is None else gradient)
     if inputs is not None:
-        inputs = [part for x in _listed(inputs) for part in _parts(x) if part is not None]
+        inputs = [part for x in listed(inputs) for part in _parts(x) if part is not None]
     torch.autograd.backward(roots, seeds, inputs=inputs, **kwargs)
 
 
@@ -199,12 +196,12 @@ def _parts(x: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
 @query(torch.autograd.grad)
 def grad(op: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> tuple[Any, ...]:
     roots, seeds = _roots(outputs, grad_outputs)
-    parts = [_parts(x) for x in _listed(inputs)]
+    parts = [_parts(x) for x in listed(inputs)]
     if any(padding is not None for _, padding in parts):
         kwargs["allow_unused"] = True
     grads = iter(op(roots, [part for pair in parts for part in pair if part is not None], seeds, **kwargs))
     found = []
-    for x, (_, padding) in zip(_listed(inputs), parts, strict=True):
+    for x, (_, padding) in zip(listed(inputs), parts, strict=True):
         of_data, of_padding = next(grads), None if padding is None else next(grads)
         found.append(_total(of_data, _tracked_value(x), of_padding) if type(x) is PaddedTensor else of_data)
     return tuple(found)

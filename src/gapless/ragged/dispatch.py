@@ -13,6 +13,10 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Op, Callable[..., Any]] = {}
 ELEMENTWISE: set[Op] = set()  # ops that can skip their rule when the operands need no aligning
 OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+# The keywords that are respelled before a rule sees them.
+KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+FIRST_ARGUMENTS = ("input", "tensors", "self")
+RESPELLED = frozenset((*KEYWORD_ALIASES, *FIRST_ARGUMENTS, "out"))
 _WRITING = {"__setitem__", "__delitem__", "__set__", "__delete__", "__imatmul__"}
 _WRITING |= {f"__i{name}__" for name in OPERATORS.split()}
 _NAMESPACES = [(space, frozenset(dir(space))) for space in (torch, torch.Tensor, F, torch.special)]

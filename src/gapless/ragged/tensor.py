@@ -15,16 +15,13 @@ from ..kernels import segment
 from ..kernels.devices import host_tensor, needs_reference, on_device, on_gpu
 from ..kernels.operator import FLOATS
 from ..torch_private import Uncompilable, as_plain_tensors, never_compiled
-from .dispatch import ELEMENTWISE, RULES, Op
+from .dispatch import ELEMENTWISE, FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, RULES, Op
 from .form import BATCH, STATIC, Form, inverse
 from .layout import Layout
 from .sizes import BatchSize, Length, Origin
 from .trees import mapped
 
 _FORMAT = 1  # of what `__reduce_ex__` writes
-_KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
-_FIRST_ARGUMENTS = ("input", "tensors", "self")
-_RESPELLED = frozenset((*_KEYWORD_ALIASES, *_FIRST_ARGUMENTS, "out"))
 _NO_KEYWORDS: dict[str, Any] = {}
 _DENSE, _CONSTANTS = {torch.Tensor, torch.nn.Parameter}, {bool, int, float, str, type(None)}
 _ITEMS_SHOWN = 6
@@ -47,7 +44,7 @@ class RaggedTensor(torch.Tensor):
     @never_compiled
     def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
-        if kwargs and not _RESPELLED.isdisjoint(kwargs):
+        if kwargs and not RESPELLED.isdisjoint(kwargs):
             return _call_with_keywords(op, args, kwargs)
         if op in ELEMENTWISE:
             # The commonest call, spelled out because each Python call here costs a third of a small op.
@@ -245,13 +242,13 @@ def _call_with_keywords(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """Gives rules one spelling of the arguments, and serves `out=` for all of them."""
     given, out = dict(kwargs), kwargs.get("out")
     given.pop("out", None)
-    for first in _FIRST_ARGUMENTS:
+    for first in FIRST_ARGUMENTS:
         if not args and first in given:
             args = (given.pop(first),)
     handler = RULES.get(op)
     result = NotImplemented
     if handler:
-        result = handler(op, *args, **{_KEYWORD_ALIASES.get(name, name): value for name, value in given.items()})
+        result = handler(op, *args, **{KEYWORD_ALIASES.get(name, name): value for name, value in given.items()})
     if result is NotImplemented:
         result = RaggedTensor._fallback(op, args, given)
     if out is None:

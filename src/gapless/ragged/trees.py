@@ -27,3 +27,8 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, _SEQUENCES):
         return getattr(type(tree), "_make", type(tree))([mapped(change, branch) for branch in tree])
     return change(tree)
+
+
+def listed(tensors: Any, count: int = 1) -> list[Any]:
+    """An argument of autograd's, which is a sequence or one thing that stands for `count`."""
+    return list(tensors) if isinstance(tensors, _SEQUENCES) else [tensors] * count

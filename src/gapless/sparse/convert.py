@@ -18,19 +18,13 @@ _NESTED = "_gapless_nested"  # what an encoder's `use_nested_tensor` was
 
 
 def is_pruned(site: Site) -> bool:
-    """And not yet sparse."""
-    return not site.slot and not reason_to_stay_dense(site)
-
-
-def reason_to_stay_dense(site: Site) -> str | None:
-    if site.parameters()[0].is_meta:
-        return "is on the meta device"
+    """And not yet sparse. A weight that is all zeros, like LoRA's second matrix, is taken to be newly initialised."""
+    if site.slot or site.parameters()[0].is_meta:
+        return False
     if site.is_masked:
-        return None
-    left, cells = int((matrix := site.matrix()).count_nonzero()), matrix.numel()
-    if not left:
-        return "is all zeros, and so taken to be newly initialised"  # like LoRA's second matrix
-    return f"is under {LEAST_SPARSITY:.0%} zeros" if left > (1 - LEAST_SPARSITY) * cells else None
+        return True
+    matrix = site.matrix()
+    return 0 < int(matrix.count_nonzero()) <= (1 - LEAST_SPARSITY) * matrix.numel()
 
 
 def densify(model: nn.Module, weights: list[Weight]) -> None:

@@ -12,6 +12,7 @@ from ..dispatch import Op, getters, rule, setters
 from ..flattened import Flattened
 from ..form import Form
 from ..tensor import RaggedTensor, mark, marked, stored
+from ..trees import listed
 
 _PACKED = (RaggedTensor, Flattened)
 
@@ -30,14 +31,10 @@ def _packed(grad: Any, form: Form | None) -> Any:
     return expanded("use as a gradient", grad, form) if grad.dim() == len(form.dims) else grad
 
 
-def _listed(tensors: Any, count: int = 1) -> list[Any]:
-    return list(tensors) if isinstance(tensors, list | tuple) else [tensors] * count
-
-
 def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
     """Plain stand-ins. Disabling the subclass instead would also disable it in hooks and recomputation."""
-    outputs = _listed(outputs)
-    pairs = zip(outputs, _listed(grads, len(outputs)), strict=True)
+    outputs = listed(outputs)
+    pairs = zip(outputs, listed(grads, len(outputs)), strict=True)
     packed = [_packed(grad, getattr(out, "_form", None)) for out, grad in pairs]
     with torch.enable_grad():
         return [stored(out) if isinstance(out, _PACKED) else out for out in outputs], packed
@@ -45,7 +42,7 @@ def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
 
 def _edges(inputs: Any) -> list[Any]:
     with as_plain_tensors():
-        return [get_gradient_edge(x) if isinstance(x, _PACKED) else x for x in _listed(inputs)]
+        return [get_gradient_edge(x) if isinstance(x, _PACKED) else x for x in listed(inputs)]
 
 
 @rule(torch.autograd.backward, torch.Tensor.backward)
@@ -53,7 +50,7 @@ def backward(
     op: Op, tensors: Any, gradient: Any = None, grad_tensors: Any = None, inputs: Any = None, **kwargs: Any
 ) -> None:
     roots = _roots(tensors, grad_tensors if gradient is None else gradient)
-    for x in _listed(inputs):
+    for x in listed(inputs):
         if isinstance(x, _PACKED) and not x.is_leaf:
             x.retain_grad()
     torch.autograd.backward(*roots, inputs=None if inputs is None else _edges(inputs), **kwargs)
@@ -63,12 +60,12 @@ def backward(
 def grad(op: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> tuple[Any, ...]:
     zeros = kwargs.pop("materialize_grads", False)
     roots, seeds = _roots(outputs, grad_outputs)
-    if any(isinstance(x, _PACKED) and is_transform_wrapper(x) for x in _listed(inputs)):
+    if any(isinstance(x, _PACKED) and is_transform_wrapper(x) for x in listed(inputs)):
         with as_plain_tensors():  # these have no edges once their transform has returned, and no recomputation
-            grads = op(_listed(outputs), inputs, seeds, **kwargs)
+            grads = op(listed(outputs), inputs, seeds, **kwargs)
     else:
         grads = op(roots, _edges(inputs), seeds, **kwargs)
-    pairs = zip(grads, _listed(inputs), strict=True)
+    pairs = zip(grads, listed(inputs), strict=True)
     return tuple(torch.zeros_like(x) if found is None and zeros else _like(found, x) for found, x in pairs)
 
 
