@@ -323,6 +323,10 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def parameter_of(module: torch.nn.Module, name: str) -> Any:
     """`getattr(module, name)`, without the microsecond that a module's `__getattr__` takes."""
     parameters = module._parameters

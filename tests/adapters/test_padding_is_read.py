@@ -62,6 +62,8 @@ READS = {
     "TorchScript": lambda h: torch.jit.CompilationUnit("def f(x): return x.sum(1) * x.size(1)\n").f(h),
     "a function that passes it on": lambda h: Reverse.apply(h).square().mean(1),
     "a function that reads it": Total.apply,
+    "a write through a copy": lambda h: ((y := h.mT * 2).flatten(1).add_(1), y.mT.contiguous().mul_(3), y.sum(2))[2],
+    "a write into its detached self": lambda h: (y := h * 1).detach().add_(h.sin()).mean(1) * y.mean(1),
 }
 MASKED = {
     "mean": lambda h, m: (h * m[..., None].expand(h.shape).float()).sum(1) / m.sum(1, keepdim=True),
@@ -184,6 +186,55 @@ def test_a_read_after_the_weights_changed_raises(change):
         fast.embeddings.word_embeddings.weight.data[0] += 1
     with pytest.raises(RuntimeError, match='padding="zeros"'):
         hidden.tolist()
+
+
+@pytest.mark.parametrize("part", ["a late position", "an idle unit", "an expert"])
+def test_a_read_after_a_write_that_no_real_token_shows_raises(part):
+    options = {"hidden_act": "relu"} if part == "an idle unit" else {}
+    model = small("mixtral" if part == "an expert" else "bert", "", **options)
+    if part == "an idle unit":
+        model.encoder.layer[0].intermediate.dense.bias.data[0] = -100
+    elif part == "an expert":
+        model.layers[0].mlp.experts.gate_up_proj.data[0] = 0
+    _, fast, _ = twins(model)
+    inputs = {name: F.pad(x, (0, 2)) for name, x in batch(fast).items()}
+    hidden = fast(**inputs).last_hidden_state
+    if part == "a late position":
+        fast.embeddings.position_embeddings.weight.data[11, 0] += 1
+    elif part == "an idle unit":
+        fast.encoder.layer[0].output.dense.weight.data[:, 0] += 1
+    else:
+        fast.layers[0].mlp.experts.down_proj.data[0] += 1
+    with pytest.raises(RuntimeError, match='padding="zeros"'):
+        hidden.tolist()
+
+
+@pytest.mark.parametrize("layer", [1, -1])
+@pytest.mark.parametrize(
+    ("pool", "change"),
+    [
+        (lambda h: h.mean(1), lambda g: None),
+        (lambda h: h[:, 0], lambda g: g + 1),
+        (lambda h: h[:, 0], torch.Tensor.neg_),
+    ],
+)
+def test_a_hook_is_called_once_with_the_whole_gradient(layer, pool, change):
+    stock, fast, _ = twins(small("bert", ""))
+    inputs, results = batch(stock), []
+    for model in (fast, stock):
+        output, seen = model(**inputs, output_hidden_states=True), []
+        output.hidden_states[layer].register_hook(lambda g, seen=seen: seen.append(g.clone()) or change(g))
+        F.linear(pool(output.hidden_states[-1]) + output.pooler_output, HEAD).square().sum().backward()
+        results.append((seen, [x.grad for x in model.parameters()]))
+    assert_close(*results, rtol=1e-3, atol=2e-3)
+
+
+def test_a_hook_that_changes_the_gradient_of_padding_that_was_read_raises():
+    _, fast, _ = twins(small("bert", ""))
+    hidden = fast(**batch(fast)).last_hidden_state
+    hidden.register_hook(torch.neg)
+    with pytest.raises(RuntimeError, match="Run the step again"):
+        hidden.mean(1).square().sum().backward()
 
 
 def test_with_dropout_a_read_keeps_the_real_values():

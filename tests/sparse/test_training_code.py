@@ -20,7 +20,7 @@ def test_the_masked_result_or_a_clear_error(name, density):
     model, masks = compacted(copy.deepcopy(dense)), {p: p != 0 for p in dense.parameters() if p.dim() == 2}
     model(x)
     if name in REFUSED:
-        with pytest.raises(TypeError, match=REFUSED[name]):
+        with pytest.raises((TypeError, RuntimeError), match=REFUSED[name]):
             TRAINING_CODE[name](model, x)
         return
     for p, mask in masks.items():
@@ -70,3 +70,45 @@ def test_an_optimisers_checkpoint_from_version_0_1_resumes():
     train(model, x, optimiser)
     train(twin, x, resumed)
     assert_close(twin(x), model(x))
+
+
+class ByFormula(torch.optim.Optimizer):
+    def __init__(self, parameters, formula):
+        super().__init__([x for x in parameters if x.dim() == 2], {})
+        self.formula = formula
+
+    def step(self, closure):
+        closure()
+        with torch.no_grad():
+            for x in self.param_groups[0]["params"]:
+                moment = self.state[x].setdefault("moment", torch.zeros_like(x))
+                moment.lerp_(x.grad, 0.1)
+                x -= 0.01 * self.formula(moment)
+
+
+def steps_by(formula, model, x):
+    optimiser = ByFormula(model.parameters(), formula)
+    for _ in range(2):
+        optimiser.step(lambda: (optimiser.zero_grad(), model(x).square().sum().backward()))
+    return optimiser
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda g: g @ (g.T @ g), lambda g: g - g.mean(1, keepdim=True), lambda g: g / g.norm(2, 0, True)]
+)
+def test_any_optimiser_that_needs_the_matrix_is_refused(formula):
+    model = compacted(with_zeros(mlp()))
+    with pytest.raises(RuntimeError, match="ByFormula needs a weight's rows and columns"):
+        steps_by(formula, model, torch.randn(9, 96, dtype=torch.float64))
+    assert {type(x.grad) for x in model.parameters()} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("formula", [torch.sign, lambda g: g / g.norm(), lambda g: torch.max(g, -g) / g.abs().max()])
+def test_any_other_optimiser_gets_the_masked_result(formula):
+    dense, x = with_zeros(mlp()), torch.randn(9, 96, dtype=torch.float64)
+    model = compacted(copy.deepcopy(dense))
+    for p in dense.parameters():
+        p.register_hook((p != 0).mul)
+    optimiser, _ = steps_by(formula, model, x), steps_by(formula, dense, x)
+    assert_close(model(x), dense(x))
+    assert {type(state["moment"]) for state in optimiser.state.values()} == {torch.Tensor}

@@ -1,9 +1,10 @@
 """One padded call of a Hugging Face model, run on its real tokens. If its padding is read, it is run again as stock."""
 
+import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from ..padded.outputs import final_value, is_identical, lacks_only_padding, lazy
 from ..padded.tensor import replace
 from ..ragged.trees import mapped
 from .caches import KEYS_AND_VALUES, is_cache
+from .idle_weights import IdleWeights
 from .model_state import ModelState
 from .outputs import Path, replace_tensors, tensors_by_path
 from .sides import Arguments, SideFinder
@@ -49,7 +51,7 @@ class PaddedCall:
         self._recipes: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()
         self._values: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()
         self._weights: list[tuple[int, int, int]] | None = None
-        self._skipped_rows: list[tuple[torch.Tensor, ...]] = []  # each embedding's weight, padding's ids and their rows
+        self._idle: IdleWeights | None = None
         self.sides: list[Side] = []  # those that were packed
         self.on_read: Callable[[], None] = lambda: None
 
@@ -112,9 +114,10 @@ class PaddedCall:
                 return with_zeros(value, self.sides)
             if self._weights is None:
                 self._weights = self._state.weight_marks()
-                self._skipped_rows = [(table, ids, table.detach()[ids]) for table, ids in attempt.tables]
-            result = lazy(value, functools.partial(self._padding, path, value), self._modes)
-            self._recipes[path], self._values[path] = result._recipe, value
+                self._idle = IdleWeights(self._state.modules, attempt)
+            bits = value.with_data(value.data.detach())
+            result = lazy(value, functools.partial(self._padding, path, bits), self._modes)
+            self._recipes[path], self._values[path] = result._recipe, bits
             return result
 
         def change(path: Path, x: torch.Tensor) -> torch.Tensor:
@@ -142,10 +145,8 @@ class PaddedCall:
         """Fused optimisers and `.data` count no writes. But if the packed call repeats bit for bit, it shows them."""
         if self._weights != self._state.weight_marks():
             return True
-        if not all(torch.equal(table.detach()[ids], rows) for table, ids, rows in self._skipped_rows):
+        if self._idle is not None and self._idle.have_changed():
             return True
-        if torch.get_num_threads() != self._threads:
-            return False
         first, values = self._repeat(), {path: value} | dict(self._values)
         changed = [at for at, old in values.items() if not is_identical(old, first[at])]
         if not changed:
@@ -154,7 +155,7 @@ class PaddedCall:
         return all(is_identical(first[at], second[at]) for at in changed)
 
     def _repeat(self) -> dict[Path, Any]:
-        with self._state.again() as present, self._modes.again():
+        with self._state.again() as present, self._modes.again(), _on_threads(self._threads):
             _set_random_state(self._device, self._random)
             output, _ = self._run_packed(_copied(self._arguments), present)
             found = {path: final_value(x) for path, x in tensors_by_path(output).items() if type(x) is PaddedTensor}
@@ -165,6 +166,17 @@ class PaddedCall:
             _set_random_state(self._device, self._random)
             arguments = _copied(self._arguments)
             return tensors_by_path(Attempt(lambda ids: None, present.keep).run(lambda: self._forward(**arguments)))
+
+
+@contextlib.contextmanager
+def _on_threads(count: int) -> Iterator[None]:
+    """The rounding of a product depends on their number."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _parts(output: Any) -> list[Any]:

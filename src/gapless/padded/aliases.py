@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.writes = 0
+        self.views: list[weakref.ref[PaddedTensor]] = []  # of an output, each after its base
         self.is_dissolved = False  # one of them has become a plain tensor
 
 
@@ -29,8 +31,10 @@ class Alias:
         """With no `base`, it is the original, or it is not known whether it is a view or a copy."""
         self.memory, self.base, self.view = memory, base, view
         self.seen = memory.writes
+        self.is_detached = False
         self.mirror: torch.Tensor | None = None  # of an output: a plain copy, which its plain views are views of
         self.mirror_version = 0
+        self.strides: tuple[int, ...] | None = None  # of an original that is not contiguous in the stock program
 
 
 def _alias_of(x: PaddedTensor) -> Alias:
@@ -39,14 +43,36 @@ def _alias_of(x: PaddedTensor) -> Alias:
     return x._alias
 
 
-def note_view(x: PaddedTensor, base: PaddedTensor, view: View | None) -> None:
+def note_view(x: PaddedTensor, base: PaddedTensor, view: View | None, detaches: bool) -> None:
     """`view` makes `x` from `base`. It is None if the stock call's strides would decide whether that is a view."""
     x._alias = Alias(_alias_of(base).memory, None if view is None else base, view)
+    x._alias.is_detached = detaches or base._alias.is_detached
+    if x._value.tokens is None:
+        x._alias.memory.views.append(weakref.ref(x))
+
+
+def note_strides(x: PaddedTensor, strides: tuple[int, ...] | None) -> None:
+    if strides is not None:
+        _alias_of(x).strides = strides
+
+
+def with_strides(data: torch.Tensor, strides: tuple[int, ...] | None) -> torch.Tensor:
+    if strides is None:
+        return data.contiguous()
+    order = sorted(range(data.dim()), key=strides.__getitem__, reverse=True)
+    return data.permute(order).contiguous().movedim(list(range(data.dim())), order)
+
+
+def stock_like(x: PaddedTensor) -> torch.Tensor:
+    """A meta tensor with the strides that `x` has in the stock program, where a model's outputs are contiguous."""
+    root = root_of(x)
+    like = torch.empty(root.shape, dtype=root.dtype, device="meta")
+    return _same_view(x, with_strides(like, None if root._alias is None else root._alias.strides))
 
 
 def gives_view(base: PaddedTensor, view: View) -> bool:
-    """Whether an op such as `reshape` shares the memory of an output, taking outputs to be contiguous."""
-    like = _same_view(base, torch.empty(root_of(base).shape, dtype=root_of(base).dtype, device="meta"))
+    """Whether an op such as `reshape` shares the memory of an output."""
+    like = stock_like(base)
     return storage_id(view(like)) == storage_id(like)
 
 
@@ -59,7 +85,7 @@ def plain_view(base: PaddedTensor, view: View) -> torch.Tensor:
         is_tracking = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(is_tracking):  # so that its changes are counted
             data = unpacked(value) if isinstance(value, Packed) else harmless(value, 0).clone()
-            alias.mirror = data.contiguous()
+            alias.mirror = with_strides(data, alias.strides)
         alias.mirror_version = version_of(alias.mirror)
     return view(_same_view(base, alias.mirror))
 
@@ -91,6 +117,24 @@ def make_plain(x: PaddedTensor, data: torch.Tensor) -> None:
     if x._alias is not None:
         x._alias.memory.is_dissolved = True
     replace(x, data)
+
+
+def is_detached_view(x: PaddedTensor) -> bool:
+    """Whether it shares a tensor's memory but not its history, as the result of `detach` does."""
+    alias = x._alias
+    return alias is not None and alias.is_detached
+
+
+def make_all_plain(x: PaddedTensor) -> None:
+    """Turns a complete output and its views into plain tensors that share memory."""
+    root = root_of(x)
+    views = [(y, y._alias) for held in root._alias.memory.views if type(y := held()) is PaddedTensor and y._alias]
+    with torch.enable_grad():
+        plain = {id(root): plain_view(root, lambda mirror: mirror[...])}
+        for y, alias in views:
+            plain[id(y)] = alias.view(plain[id(alias.base)])[...]
+    for y in (root, *(y for y, _ in views)):
+        replace(y, plain[id(y)])
 
 
 def value_of(x: PaddedTensor) -> Value:

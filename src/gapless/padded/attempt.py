@@ -15,10 +15,11 @@ from .dispatch import call
 from .rows import Rows
 from .tensor import PaddedTensor, wrap
 from .tokens import Side, Tokens
-from .values import at_rows, from_rows, spanning
+from .values import at_rows, from_rows, spanning, unexpanded
 from .writes import fresh_tensors, is_in_place
 
 _FACTORIES = frozenset(named("zeros ones empty full zeros_like ones_like empty_like new_zeros new_ones new_empty"))
+_FLAT_ACTIVATIONS = frozenset(named("relu relu_ relu6 hardtanh hardswish threshold"))
 _WITH_STATISTICS = (F.batch_norm, F.instance_norm)
 
 
@@ -28,9 +29,9 @@ class Attempt(TorchFunctionMode):
     def __init__(self, side_of: Callable[[torch.Tensor], Side | None], keep: Callable[[torch.Tensor], None]) -> None:
         super().__init__()
         self.tokens, self._side_of, self._keep = Tokens(), side_of, keep
-        self.tables: list[
-            tuple[torch.Tensor, torch.Tensor]
-        ] = []  # each embedding's weight, and the ids that it skipped
+        # Each embedding's weight, and the ids that the padding may have.
+        self.tables: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.has_idle_units = False  # whether it ran an activation that may be zero for all real tokens
         self._fresh: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def run(self, function: Callable[[], Any]) -> Any:
@@ -47,6 +48,7 @@ class Attempt(TorchFunctionMode):
         if is_in_place(op) or kwargs or op in _WITH_STATISTICS:
             self._before_writes(op, args, kwargs)
         if PaddedTensor in types:
+            self.has_idle_units |= op in _FLAT_ACTIVATIONS
             return call(op, args, kwargs)
         if op is F.embedding and kwargs.get("max_norm") is None and not kwargs.get("scale_grad_by_freq"):
             return self._embed(*args, **kwargs)
@@ -69,7 +71,9 @@ class Attempt(TorchFunctionMode):
     def _embed(self, ids: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         side = self._side_of(ids) if ids.dim() == 2 else None
         if side is None or side.kept.all():
-            return F.embedding(ids, weight, *args, **kwargs)
+            embedded = F.embedding(ids, weight, *args, **kwargs)
+            self.tables.append((weight, unexpanded(ids).unique()))
+            return embedded
         rows, dims = Rows.of(side.kept), spanning((0, 1), ids.shape)
         skipped: Any = at_rows(ids, Rows.of(~side.kept), dims, 2)
         kept: Any = at_rows(ids, rows, dims, 2)

@@ -9,12 +9,23 @@ from typing import Any
 
 import torch
 
-from ..ragged.dispatch import Op, name_of
+from ..ragged.dispatch import Op, getters, name_of, named
 from ..ragged.trees import leaves, mapped
 from ..torch_private import backward_pass_id, storage_id
-from .aliases import View, gives_view, note_completed, note_view, plain_view, root_of, value_of
+from .aliases import (
+    View,
+    gives_view,
+    note_completed,
+    note_strides,
+    note_view,
+    plain_view,
+    root_of,
+    value_of,
+    with_strides,
+)
 from .recipe import Modes, Need, Recipe
 from .rules.index import is_basic
+from .strides import stock_strides
 from .table import MAYBE_VIEWS, MOVES, REDUCTIONS, VIEWS, apply
 from .tensor import PaddedTensor, wrap
 from .tokens import Tokens
@@ -22,6 +33,7 @@ from .values import Dense, Packed, Value, data_of, harmless, settled, spanning
 
 _NESTED = (list, tuple, slice)
 _CONSTANTS = {int, type(None), type(...)}
+_DETACHING = frozenset([*named("detach"), *getters("data")])
 _GETITEM = torch.Tensor.__getitem__
 
 
@@ -117,7 +129,7 @@ def _inside(tokens: Tokens, op: Op, args: Sequence[Any], kwargs: dict[str, Any],
         value.tokens = tokens
         x = wrap(value)
         if base is not None and may_be_view:
-            note_view(x, base, _view(op, args, kwargs, index) if is_view else None)
+            note_view(x, base, _view(op, args, kwargs, index) if is_view else None, op in _DETACHING)
         return x
 
     return _each(wrapped, result)
@@ -145,16 +157,19 @@ def _outside(op: Op, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -
             is_view = gives_view(base, view)
         else:
             is_view = _is_view(op, args) or _shares_memory(part, first)
+        strides = None if is_view else stock_strides(op, args, kwargs, index)
         if isinstance(part, torch.Tensor) or part.is_known:
             if base is not None and is_view:
                 return plain_view(base, view)
             data = data_of(part)
             if op in MAYBE_VIEWS:
-                return data.clone(memory_format=torch.contiguous_format)
-            return data if part is data else data.contiguous()
+                data = data.clone(memory_format=torch.contiguous_format)
+            return data if part is data and strides is None else with_strides(data, strides)
         x = wrap(part, _recipe(op, args, kwargs, index, part))
         if base is not None and is_view:
-            note_view(x, base, view)
+            note_view(x, base, view, op in _DETACHING)
+        else:
+            note_strides(x, strides)
         return x
 
     return _each(wrapped, result)

@@ -11,6 +11,7 @@ from ..ragged.trees import listed
 from ..torch_private import TENSOR_ATTRIBUTES, TENSOR_QUESTIONS, as_plain_tensors, ignoring_overrides
 from .aliases import make_plain, set_value, value_of
 from .calls import any_padding, whole
+from .hooks import GradientHook
 from .tensor import PaddedTensor, data_gradient, dense_gradient, wrap
 from .values import Dense, is_tracked, settled
 
@@ -156,13 +157,9 @@ def _total(of_data: torch.Tensor | None, value: Any, of_padding: torch.Tensor | 
 @query("register_hook")
 def register_hook(op: Op, x: PaddedTensor, hook: Callable[[torch.Tensor], Any]) -> Any:
     value = _tracked_value(x)
-    form = value.with_data(value.data.detach())  # the data would be kept alive by its own hook
-
-    def on_data(grad: torch.Tensor) -> torch.Tensor | None:
-        changed = hook(dense_gradient(grad, form))
-        return None if changed is None else data_gradient(changed, form)
-
-    _also_for_padding(x, lambda padding: op(padding, hook))
+    on_data = GradientHook(hook, value, x._recipe)
+    keep = on_data.of_padding.append  # unlike the hook, it does not refer to the recipe, which holds the padding
+    _also_for_padding(x, lambda padding: op(padding, keep))
     return op(value.data, on_data)
 
 

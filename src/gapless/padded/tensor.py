@@ -150,11 +150,11 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[torch.Tensor, None, None]:
         if ctx.recipe is not None and not ctx.value.is_known:
-            _send_to_padding(grad, ctx.value, ctx.recipe)
+            send_to_padding(grad, ctx.value, ctx.recipe)
         return data_gradient(grad, ctx.value), None, None
 
 
-def _send_to_padding(grad: Any, value: Any, recipe: Recipe) -> None:
+def send_to_padding(grad: Any, value: Any, recipe: Recipe) -> None:
     """A function that read an output's padding may give it a gradient, which belongs to the call that computed it."""
     if isinstance(grad, PaddedTensor):
         grad = harmless(grad._value, 0) if grad._recipe is None else read_all(grad)
@@ -163,8 +163,8 @@ def _send_to_padding(grad: Any, value: Any, recipe: Recipe) -> None:
         return
     if not can_nest_backward():
         raise RuntimeError(
-            "an autograd.Function read the padding of an accelerated model's output, which only .backward() can "
-            "differentiate. Run the step again: such calls now run as stock."
+            "an autograd.Function or a hook gave a gradient to the padding of an accelerated model's output, which "
+            "only .backward() can pass on. Run the step again: such calls now run as stock."
         )
     torch.autograd.backward(padding, of_padding, retain_graph=True)
 

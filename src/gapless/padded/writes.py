@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from ..ragged.dispatch import Op, name_of, writes_first_operand
 from ..ragged.trees import leaves, mapped
 from ..torch_private import backward_pass_id, memory_users
-from .aliases import set_value, value_of, write
+from .aliases import is_detached_view, make_all_plain, root_of, set_value, value_of, write
 from .calls import any_padding, compute, whole
 from .rules.index import assigned
 from .table import RULES
@@ -33,6 +33,8 @@ def write_to_first(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if type(target) is not PaddedTensor and not _adopt(target, (args, kwargs)):
         read = whole if backward_pass_id() == -1 else any_padding
         return op(*mapped(read, args), **mapped(read, kwargs))
+    if is_detached_view(target) and (is_tracked(root_of(target)._value) or _gives_history(args[1:], kwargs)):
+        return _write_to_detached(op, args, kwargs)
     value = value_of(target)
     if is_tracked(value) and not torch.is_grad_enabled():
         _write_behind_autograd(op, args, kwargs)
@@ -48,6 +50,19 @@ def write_to_first(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if new is not target:
             write(target, new.to(target.dtype))
     return None if name == "__setitem__" else target
+
+
+def _gives_history(*operands: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves(operands))
+
+
+def _write_to_detached(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """One memory has two histories, which only plain tensors can have."""
+    if (tokens := args[0]._value.tokens) is not None:
+        tokens.stop("a detached tensor is written to while autograd follows its memory")
+    whole(root_of(args[0]))
+    make_all_plain(args[0])
+    return op(*args, **kwargs)
 
 
 def _out_of_place(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:

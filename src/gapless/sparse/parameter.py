@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .optimisers import REMEDY, after_step, before_step
 
 _DATA: Any = torch.Tensor.data
-_REMEDY = "Use dense layers with zeros, such as those of layer.to_dense(), under gapless.accelerate."
-# Optimisers whose step for one weight depends on the others of its row and column.
-_MATRIX_OPTIMISERS = ("adafactor", "muon", "shampoo", "soap", "came", "galore", "apollo", "sm3")
 
 
 class Nonzeros(nn.Parameter):
@@ -39,7 +38,7 @@ class Nonzeros(nn.Parameter):
         """`nn.init` reads a weight's fans in this way."""
         if dim is not None:
             raise TypeError(
-                f"this parameter holds a sparse layer's nonzeros, so its size({dim}) is not the weight's. {_REMEDY}"
+                f"this parameter holds a sparse layer's nonzeros, so its size({dim}) is not the weight's. {REMEDY}"
             )
         return self.shape
 
@@ -67,7 +66,8 @@ class Nonzeros(nn.Parameter):
 
 @functools.cache
 def _watch_optimisers() -> None:
-    register_optimizer_step_pre_hook(_refuse_matrix_optimisers)
+    register_optimizer_step_pre_hook(lambda optimiser, *_: before_step(optimiser, Nonzeros))
+    register_optimizer_step_post_hook(after_step)
     register_optimizer_step_pre_hook(_reshape_old_state)
 
 
@@ -78,11 +78,3 @@ def _reshape_old_state(optimiser: torch.optim.Optimizer, *_: Any) -> None:
             for name, x in state.items():
                 if isinstance(x, torch.Tensor) and x.shape == (len(parameter),):
                     state[name] = x.view(parameter.shape)
-
-
-def _refuse_matrix_optimisers(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-    name = type(optimiser).__name__
-    if not any(kind in name.lower() for kind in _MATRIX_OPTIMISERS):
-        return
-    if any(type(x) is Nonzeros for group in optimiser.param_groups for x in group["params"]):
-        raise TypeError(f"{name} needs a weight's rows and columns, and a sparse layer has only nonzeros. {_REMEDY}")
