@@ -13,7 +13,10 @@ def contract(
     contraction: Contraction, operands: Sequence[torch.Tensor], edges: Edges | None, counts: dict[str, int]
 ) -> list[torch.Tensor]:
     like, nodes = operands[0], dict(zip((SENDER, RECEIVER), edges or (), strict=False))
-    rows = [x[nodes[kind]] if kind in nodes else x for x, (kind, _) in zip(operands, contraction.operands, strict=True)]
+    rows = [
+        x.index_select(0, nodes[kind]) if kind in nodes else x
+        for x, (kind, _) in zip(operands, contraction.operands, strict=True)
+    ]
     parts: list[list[tuple[torch.Tensor, torch.Tensor]]] = [[] for _ in contraction.results]
     for path in contraction.paths:
         for n, (block, _, result) in enumerate(path.factors):
@@ -39,13 +42,18 @@ def _derivative(path: Path, by: int, rows: list[torch.Tensor], samples: int, sum
     tensors, names = [dense], [_COMPONENTS[: dense.dim()]]
     for n, (block, source, _) in enumerate(path.factors):
         if n != by and source is not None:
-            tensors.append(rows[source][..., _places(path, block, like)])
+            tensors.append(_entries(rows[source], _places(path, block, like)))
             names.append("Z" * (rows[source].dim() - 1) + _letters(n, block))
     for letter, size in zip("ZUVW", (samples, path.channels, path.repeats, path.mixed or 1), strict=True):
         if not any(letter in name for name in names):
             tensors, names = [*tensors, like.new_ones(size)], [*names, letter]
     found = torch.einsum(f"{','.join(names)}->{'Z' * (not summed)}{_letters(by, path.factors[by].block)}", *tensors)
     return found.reshape(1, -1) if summed else found.flatten(1)
+
+
+def _entries(x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """`x[..., places]`, whose gradient torch can't vectorise in forward mode."""
+    return x.index_select(-1, places.flatten()).view(x.shape[:-1] + places.shape)
 
 
 def _letters(factor: int, block: Block) -> str:

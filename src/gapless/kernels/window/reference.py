@@ -7,7 +7,8 @@ from .plan import Geometry
 
 def unfold(values: torch.Tensor, geometry: Geometry, fill: float, first: int, last: int) -> torch.Tensor:
     filled = torch.cat([values, values.new_full((1, values.size(1)), fill)])
-    return filled[_sources(geometry)[first:last].to(values.device)]
+    sources = _sources(geometry)[first:last].to(values.device)
+    return filled.index_select(0, sources.flatten()).view(*sources.shape, values.size(1))
 
 
 def fold(taps: torch.Tensor, geometry: Geometry) -> torch.Tensor:
