@@ -55,9 +55,14 @@ def compact(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
 def dense(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
     """The `(rows, columns)` matrix, from either form. It may share the values' memory."""
     cells = pattern.rows * pattern.columns
-    if values.size(0) == cells and pattern.count < cells and values.requires_grad and torch.is_grad_enabled():
-        traced = torch.compiler.is_compiling() or is_transformed()
-        values = compact(values, pattern) if traced else _masking_gradient(values, pattern)
+    if values.size(0) == cells and pattern.count < cells:
+        is_tracked = values.requires_grad and torch.is_grad_enabled()
+        if torch.compiler.is_compiling():
+            values = compact(values, pattern) if is_tracked else values
+        elif is_transformed():  # `requires_grad` knows nothing of tangents, nor of what a vmap hides
+            values = compact(values, pattern)
+        elif is_tracked:
+            values = _masking_gradient(values, pattern)
     if values.size(0) != cells:
         plain = not has_kernels(values) or needs_reference(values)
         values = reference.scatter(values, pattern) if plain else operators.move(values, pattern.code, cells, True)
