@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from ..torch_private import PLAIN, Function, as_plain_tensors, is_observed, needed_gradients, overrides_ops
+from .batched_gradients import is_batched, row_by_row
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _library = torch.library.Library("gapless", "DEF")
@@ -32,10 +33,15 @@ class _Unpacked:
 
 
 def _as_plain(backward: Callable[..., Any], ctx: Any, *grads: Any) -> Any:
-    """A gradient that passed through user code may be of any subclass."""
+    """Runs `backward` on gradients that a kernel can read. They may come batched, or from user code as any subclass."""
+    if is_batched(grads):
+        return row_by_row(functools.partial(_as_plain, backward), ctx, grads)
     ctx = _Unpacked(ctx)
     with as_plain_tensors():
-        return backward(ctx, *(g if g is None or type(g) in PLAIN or is_observed() else g.view_as(g) for g in grads))
+        for grad in grads:
+            if grad is not None and type(grad) not in PLAIN and not is_observed():
+                return backward(ctx, *(g if g is None or type(g) in PLAIN else g.view_as(g) for g in grads))
+        return backward(ctx, *grads)
 
 
 def _is_tracked(arguments: Sequence[Any]) -> bool | None:
@@ -126,7 +132,7 @@ class ListOperator(Operator):
 
         def traced_backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
             wanted = ctx.needs_input_grad[fixed]
-            return *[None] * fixed, _as_plain(lambda ctx, *grads: backward(ctx, grads, wanted), ctx, *grads)
+            return *[None] * fixed, list(_as_plain(lambda ctx, *grads: backward(ctx, grads, wanted), ctx, *grads))
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(eager_backward)}
         self._function = type(f"gapless_{self._name}", (torch.autograd.Function,), methods)

@@ -13,11 +13,13 @@ import torch
 import torch.nn.functional as F
 
 from ..kernels import spmm
+from ..kernels.batched_gradients import takes_batched_gradients
 from ..kernels.spmm import Pattern
 from ..torch_private import (
     as_plain_tensors,
     decomposed,
     ignoring_overrides,
+    is_transformed,
     is_view_op,
     tree_map_only,
     without_storage,
@@ -73,6 +75,8 @@ class Source(NamedTuple):
 def weight_of(source: Source) -> torch.Tensor:
     if torch.compiler.is_compiling() or type(source.values) not in (torch.Tensor, torch.nn.Parameter):
         return source.whole()
+    if is_transformed():  # it can't follow the values through a stand-in
+        return source.whole()
     return _Linked.apply(source.values, source) if source.values.requires_grad else _stand_in(source)
 
 
@@ -93,6 +97,7 @@ class _Linked(torch.autograd.Function):
         return _stand_in(source)
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return ctx.source.from_dense(grad), None
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from ...torch_private import PLAIN, is_observed, is_transformed
 from .. import tokenwise
+from ..batched_gradients import takes_batched_gradients
 from ..devices import backend, has_kernels, on_gpu
 from ..operator import FLOATS, cast_as_autocast, per_token
 from . import compact, inference_form, inference_route, mask_of, operators, sparse_linear
@@ -145,6 +146,7 @@ class _DenseGradient(torch.autograd.Function):
         return sparse_linear(x, values, pattern, bias, None)
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, matrix, values), grads = ctx.saved_tensors, list[torch.Tensor | None]([None] * 5)
         rows = grad.reshape(-1, len(matrix))
