@@ -258,6 +258,17 @@ def test_gradients_with_respect_to_outputs(pool):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("pool", [lambda h: h[:, 0], lambda h: h.mean(1)], ids=["first", "mean"])
+def test_a_batch_of_gradients(pool):
+    stock, fast, _ = twins(small("bert", ""))
+    inputs, seeds, results = batch(stock), torch.randn(3, 4, 32), []
+    for model in (fast, stock):
+        states = model(**inputs, output_hidden_states=True).hidden_states
+        wanted = states[1], model.encoder.layer[0].attention.self.query.weight
+        results.append(torch.autograd.grad(pool(states[-1]), wanted, seeds, is_grads_batched=True))
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_zeros_are_plain_tensors(side):
     stock, fast, report = twins(small("bert", ""), padding="zeros")

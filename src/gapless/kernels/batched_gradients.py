@@ -11,10 +11,11 @@ from typing import Any, TypeAlias, cast
 import torch
 
 from ..cached import cached_property
-from ..torch_private import Function, needed_gradients
-from ..torch_private_batched import (
+from ..torch_private import (
+    Function,
     is_in_transform,
     is_old_batched,
+    needed_gradients,
     new_batched,
     new_level,
     new_rows,

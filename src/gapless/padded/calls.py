@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..kernels.batched_gradients import is_batched
 from ..ragged.dispatch import Op, getters, name_of, named
 from ..ragged.trees import leaves, mapped
 from ..torch_private import backward_pass_id, storage_id
@@ -39,6 +40,8 @@ _GETITEM = torch.Tensor.__getitem__
 
 def compute(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """For an op that writes to none of its operands."""
+    if backward_pass_id() != -1 and is_batched([x for x in leaves((args, kwargs)) if type(x) is torch.Tensor]):
+        return op(*mapped(any_padding, args), **mapped(any_padding, kwargs))  # rules read values, which vmap forbids
     values: list[Value] = []
     given = [_unwrapped(values, x) for x in args]
     named = {name: _unwrapped(values, x) for name, x in kwargs.items()} if kwargs else kwargs

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..kernels.batched_gradients import is_batched
 from ..torch_private import version_of
 from .recipe import Recipe
 from .tensor import data_gradient, dense_gradient, send_to_padding
@@ -36,6 +37,11 @@ class GradientHook:
             self.of_padding.clear()
 
     def _send_on(self, rest: torch.Tensor, recipe: Recipe) -> None:
+        if is_batched([rest]):
+            raise RuntimeError(
+                "a hook that changes the gradient of an accelerated model's output can't take a batch of gradients. "
+                'Use gapless.accelerate(model, padding="zeros").'
+            )
         if self.of_padding and rest.masked_fill(~self._form.unknown, 0).any():
             raise RuntimeError(
                 "a hook changed the gradient at the padding of an accelerated model's output, after it had been used. "

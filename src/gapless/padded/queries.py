@@ -200,5 +200,11 @@ def grad(op: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: 
     found = []
     for x, (_, padding) in zip(listed(inputs), parts, strict=True):
         of_data, of_padding = next(grads), None if padding is None else next(grads)
-        found.append(_total(of_data, _tracked_value(x), of_padding) if type(x) is PaddedTensor else of_data)
+        if type(x) is not PaddedTensor:
+            found.append(of_data)
+        elif kwargs.get("is_grads_batched") and of_data is not None:
+            rows = torch.stack([dense_gradient(row, _tracked_value(x)) for row in of_data])
+            found.append(rows if of_padding is None else rows + of_padding)
+        else:
+            found.append(_total(of_data, _tracked_value(x), of_padding))
     return tuple(found)

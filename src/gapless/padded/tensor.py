@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from ..kernels.batched_gradients import takes_batched_gradients
 from ..torch_private import (
     DISTRIBUTED_SINK,
     as_plain_tensors,
@@ -148,6 +149,7 @@ class _Link(torch.autograd.Function):
         return with_no_memory(PaddedTensor, value.shape, data)
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, grad: Any) -> tuple[torch.Tensor, None, None]:
         if ctx.recipe is not None and not ctx.value.is_known:
             send_to_padding(grad, ctx.value, ctx.recipe)

@@ -229,7 +229,7 @@ def _gathered(x: torch.Tensor, rows: Rows, dims: tuple[int, ...], rank: int) -> 
     count = len(dims)
     if x.dim() <= rank - 1 - max(dims):  # such as a bias
         return x.reshape((1,) * (1 + rank - count - x.dim()) + x.shape)
-    x = x[(None,) * (rank - x.dim())].movedim(dims, tuple(range(count)))
+    x = x.view((1,) * (rank - x.dim()) + x.shape).movedim(dims, tuple(range(count)))
     for dim, size in enumerate(rows.mask.shape):
         if x.size(dim) not in (1, size):
             raise RuntimeError(f"the size {x.size(dim)} does not broadcast to {size}.")

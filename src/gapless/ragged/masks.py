@@ -87,9 +87,13 @@ def _require_fit(mask: torch.Tensor, queries: Integers, keys: Integers) -> None:
             )
 
 
+def _has_derivative(mask: torch.Tensor) -> bool:
+    return mask.requires_grad or torch.autograd.forward_ad.unpack_dual(mask).tangent is not None
+
+
 def _is_padding(mask: torch.Tensor, keys: Integers) -> bool:
     """Whether the mask hides just the padding, on either side. Refuses left padding that comes with more."""
-    if mask.requires_grad:
+    if _has_derivative(mask):
         return False
     clear = mask if mask.dtype == torch.bool else mask == 0
     if isinstance(mask, RaggedTensor) or mask.size(0) != len(keys) or mask.size(3) == 1:
@@ -114,7 +118,7 @@ def _is_padding(mask: torch.Tensor, keys: Integers) -> bool:
 
 def _band(mask: torch.Tensor) -> tuple[int | None, int | None] | None:
     """`(before, after)` if the mask lets query `i` see exactly keys `i - before` to `i + after`."""
-    if isinstance(mask, RaggedTensor) or mask.requires_grad or mask.shape[:2] != (1, 1) or 1 in mask.shape[2:]:
+    if isinstance(mask, RaggedTensor) or _has_derivative(mask) or mask.shape[:2] != (1, 1) or 1 in mask.shape[2:]:
         return None
     seen = mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0
     rows, columns = seen.shape

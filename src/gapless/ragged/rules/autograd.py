@@ -8,7 +8,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from ...torch_private import as_plain_tensors, is_transform_wrapper, make_dual, unpack_dual
 from ..align import expanded, require_form
-from ..dispatch import Op, getters, rule, setters
+from ..dispatch import Op, getters, mixes_items, rule, setters
 from ..flattened import Flattened
 from ..form import Form
 from ..tensor import RaggedTensor, mark, marked, stored
@@ -58,6 +58,8 @@ def backward(
 
 @rule(torch.autograd.grad)
 def grad(op: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> tuple[Any, ...]:
+    if kwargs.get("is_grads_batched"):
+        raise mixes_items("is_grads_batched", "needs dense inputs and outputs, though ragged ones may lie between")
     zeros = kwargs.pop("materialize_grads", False)
     roots, seeds = _roots(outputs, grad_outputs)
     if any(isinstance(x, _PACKED) and is_transform_wrapper(x) for x in listed(inputs)):
