@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch._functorch import eager_transforms, pyfunctorch, vmap
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 from torch.utils.data._utils import collate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,12 +24,16 @@ _NO_OVERRIDE = torch._C._disabled_torch_function_impl
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 # Inside this context neither subclasses nor modes see a call.
 without_torch_function = torch._C.DisableTorchFunction
+# False inside either.
+sees_subclasses = torch._C._is_torch_function_enabled
 # Inside this context they do again.
 with_torch_function = torch._C._EnableTorchFunction
 # False during `torch.autograd.grad`, where a nested backward pass would add to `.grad` and not to the result.
 can_nest_backward = torch.autograd._is_checkpoint_valid
 # Inside `keeping_version(tensor)`, writes to it are not counted.
 keeping_version = torch.autograd._unsafe_preserve_version_counter
+# Inside this context no dispatch mode or tracer sees an op.
+unobserved = torch._C._DisableTorchDispatch
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Tells apart the backward passes that go through one graph; -1 outside any.
 backward_pass_id = torch._C._current_graph_task_id
@@ -105,6 +109,29 @@ def outside_mode(kind: type, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
+def has_mode(kind: type) -> bool:
+    """Whether a torch function mode of this kind is on. It is not while it handles a call."""
+    return any(type(torch._C._get_function_stack_at(n)) is kind for n in range(torch._C._len_torch_function_stack()))
+
+
+def add_outermost_mode(mode: Any) -> None:
+    """Each `with` block removes the innermost mode when it ends, except that `torch.device` expects to be outermost."""
+    modes = _take_modes()
+    modes.insert(int(bool(modes) and isinstance(modes[0], _device.DeviceContext)), mode)
+    for each in modes:
+        torch._C._push_on_torch_function_stack(each)
+
+
+def remove_modes(kind: type) -> None:
+    for mode in _take_modes():
+        if type(mode) is not kind:
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def _take_modes() -> list[Any]:
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
 def is_backward_formula(op: object) -> bool:
     """Whether `op` is an ATen op that a dispatch mode is passing on from autograd's own backward pass."""
     return isinstance(op, torch._ops.OpOverload) and backward_pass_id() != -1
@@ -172,6 +199,57 @@ def intercept_transforms(into_grad: Function, out_of_grad: Function, vmapped: Fu
         setattr(module, name, functools.partial(hook, getattr(module, name)))
 
 
+def intercept_functions(on_apply: Callable[..., Any], on_save: Callable[..., None]) -> None:
+    """Routes each `autograd.Function` through `on_apply(original, cls, args, kwargs)` and `on_save(ctx, tensors)`.
+
+    It is the base class that changes, since programs keep `Function.apply` under other names.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    context: Any = torch.autograd.function.FunctionCtx
+    save = context.save_for_backward
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return on_apply(super(base, cls).apply, cls, args, kwargs)  # type: ignore[misc]
+
+    def save_for_backward(ctx: Any, *tensors: Any) -> None:
+        on_save(ctx, tensors)
+        save(ctx, *tensors)
+
+    base.apply, context.save_for_backward = classmethod(never_compiled(apply)), never_compiled(save_for_backward)
+
+
+def intercept_scripts(hook: Callable[..., Any]) -> None:
+    """Routes each call of a TorchScript function through `hook(original, function, args, kwargs)`."""
+    kind: Any = torch.jit.ScriptFunction
+    call = kind.__call__
+    kind.__call__ = never_compiled(lambda function, /, *args, **kwargs: hook(call, function, args, kwargs))
+
+
+def intercept_copying(kinds: tuple[type, ...], hook: Callable[..., torch.Tensor]) -> None:
+    """Has `torch.tensor(x)` and its kin call `hook(name, x, ...)` if `x` is of one of these kinds."""
+
+    def wrapped(original: Any) -> Any:
+        name = original.__name__
+
+        @only_inlined
+        def function(*args: Any, **kwargs: Any) -> torch.Tensor:
+            if args and isinstance(args[0], kinds):
+                return hook(name, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        function.__name__, function.__qualname__, function.__module__ = name, name, "torch"
+        function.__doc__ = original.__doc__
+        return function
+
+    _device._device_constructors()  # `torch.device` and TorchScript remember the originals
+    torch.jit._builtins._get_builtin_table()
+    for name in ("tensor", "as_tensor", "asarray"):
+        original = getattr(torch, name)
+        setattr(torch, name, wrapped(original))
+        if builtin := torch.jit._builtins._find_builtin(original):
+            torch.jit._builtins._register_builtin(getattr(torch, name), builtin)
+
+
 def without_storage(cls: type, like: torch.Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass that has `like`'s shape and dtype, no memory, and counts as a parameter."""
     made: Any = torch.Tensor._make_wrapper_subclass(
@@ -208,6 +286,8 @@ def memory_users(tensor: torch.Tensor) -> int:
 
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for tensors that share memory, also on the meta device."""
+    while is_transform_wrapper(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
@@ -277,8 +357,8 @@ def version_of(tensor: torch.Tensor) -> int:
 
 @functools.cache
 def ignoring_overrides(function: Any) -> Any:
-    """A function of `torch.nn.functional` that runs its own body for any tensors. The ops in it still dispatch."""
-    names = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    """A Python function of torch's that runs its own body for any tensors. The ops in it still dispatch."""
+    names = function.__globals__ | dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
     return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import math
 import random
 import re
 import traceback
@@ -14,7 +15,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import gapless as gl
-from gapless.ragged.sizes import Length
+from gapless.ragged.numbers import Number
+from tests.functions import FUNCTIONS
 
 B = "B"  # in a list of sizes, the batch dim. A tuple is a ragged dim's lengths, and an int is a static size.
 TOLERANCE = {"rtol": 1e-7, "atol": 1e-8}
@@ -68,7 +70,15 @@ def library():
     layers = nn.Module()
     layers.attention = nn.MultiheadAttention(2, 1, batch_first=True)
     layers.lstm, layers.gru = nn.LSTM(2, 2, batch_first=True, bidirectional=True), nn.GRU(2, 2, batch_first=True)
-    return {"torch": torch, "F": F, "layers": layers.double()}
+    return {"torch": torch, "F": F, "layers": layers.double(), "math": math, **FUNCTIONS}
+
+
+def repeated(x, dim, count):
+    """With the same order of dims in memory, and the batch dim outermost."""
+    if dim is None:
+        return x
+    order = [dim, *sorted(set(range(x.dim())) - {dim}, key=lambda d: -x.stride(d))]
+    return torch.cat([x.permute(order)] * count).contiguous().movedim(list(range(x.dim())), order)
 
 
 class Program:
@@ -76,6 +86,7 @@ class Program:
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.count = self.random.choice([1, 2, 2, 3, 3, 4])
         self.together, *self.alone = (dict(library()) for _ in range(1 + self.count))
+        self.repeated = [dict(library()) for _ in self.alone]  # dense batches of one item, which show what is a view
         self.notes, self.lines, self.variables, self.leaves, self.tally = {}, [], [], [], Counter()
         self._inputs, self._batch_dims, self._read_only = {}, {}, set()
 
@@ -120,6 +131,8 @@ class Program:
         self.notes[name], self._batch_dims[name] = f"{x.dtype} {x.sizes}, {how}", x.batch if B in x.sizes else None
         for names, part in zip(self.alone, parts, strict=True):
             names[name] = part
+        for names, part in zip(self.repeated, parts, strict=True):
+            names[name] = repeated(part.detach(), self._batch_dims[name], self.count)
 
     def _make_dense(self, sizes, kind):
         spare = self.random.choice([0, 0, 0, 2])
@@ -156,11 +169,22 @@ class Program:
         exec(code, trial)
         return trial
 
-    def run(self, line, may_copy=False):
-        """Adds `line`, which assigns to `y` or works in place, unless an item alone can't run it.
+    def _note_views(self, name, code):
+        """Whether torch's `reshape` copies can depend on the sizes. Then no answer is the right one after a write."""
+        for names in self.repeated:
+            exec(code, names)
+        for operand in self._batch_dims.keys() & code.co_names:
+            worlds = (*self.alone, *self.repeated)
+            if len({names[name].untyped_storage() is names[operand].untyped_storage() for names in worlds}) > 1:
+                self._read_only.update((self._storage(name), self._storage(operand)))
+            if (
+                self._storage(operand) in self._read_only
+                and self.repeated[0][name].untyped_storage() is self.repeated[0][operand].untyped_storage()
+            ):
+                self._read_only.add(self._storage(name))
 
-        With `may_copy`, the line is one of those that docs/ragged.md lists as a copy where torch gives a view.
-        """
+    def run(self, line):
+        """Adds `line`, which assigns to `y` or works in place, unless an item alone can't run it."""
         name, is_new = f"v{len(self.lines)}", line.startswith("y = ")
         line = name + line[1:] if is_new else line
         code = compile(line, "<program>", "exec")
@@ -181,12 +205,12 @@ class Program:
             if not is_refusal(error):
                 raise
             self.tally["ops refused"] += 1
+            self.tally["programs with a refusal"] = 1
             self.lines[-1] = f"# refused: {line}  # {str(error).splitlines()[0]}"
             return True
         if is_new:
             self._add(name, doubled[name].shape)
-            if may_copy:
-                self._read_only.update(self._storage(n) for n in self._batch_dims.keys() & code.co_names)
+            self._note_views(name, code)
         else:
             for names in self.alone:
                 exec(code, names)
@@ -199,7 +223,7 @@ class Program:
         (batch,) = (dim for dim, size in enumerate(doubled) if size != single[dim])
         assert whole.dim() == len(single), f"{name} has shape {whole.shape}, but {single} alone"
         each = zip(*(names[name].shape for names in self.alone), strict=True)
-        sizes = [n if isinstance(size, Length) else n[0] for size, n in zip(whole.shape, each, strict=True)]
+        sizes = [n if isinstance(size, Number) else n[0] for size, n in zip(whole.shape, each, strict=True)]
         sizes[batch], self._batch_dims[name] = B, batch
         self.variables.append(Variable(name, sizes, whole.dtype))
 

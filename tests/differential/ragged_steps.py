@@ -9,14 +9,13 @@ import torch
 
 from tests.differential.ragged_program import B
 
-STEPS, MAY_COPY = [], set()
+STEPS = []
 LARGEST = 600  # elements in an item that is still used as an operand
 
 
-def step(weight=1, may_copy=False):
+def step(weight=1):
     def register(function):
         STEPS.extend([function] * weight)
-        MAY_COPY.update([function] * may_copy)
         return function
 
     return register
@@ -29,7 +28,9 @@ def write(p):
     for _ in range(10 * wanted):
         usable = [x for x in p.variables if x.ragged and x.dtype == torch.float64 and is_small(x)]
         x, family = usable[-1] if p.random.random() < 0.6 else p.random.choice(usable), p.random.choice(STEPS)
-        if (line := family(p, x)) and p.run(line, family in MAY_COPY) and len(p.lines) == wanted:
+        if family is through_a_view:  # it also takes dense views, such as x[:, 0]
+            x = p.random.choice([x for x in p.variables if x.dtype == torch.float64 and x.inner])
+        if (line := family(p, x)) and p.run(line) and len(p.lines) == wanted:
             return
 
 
@@ -205,7 +206,7 @@ def reorder(p, x):
     return "y = " + p.random.choice(choices)
 
 
-@step(5, may_copy=True)
+@step(5)
 def reshape(p, x):
     dim, sizes = any_dim(p, x), [f"{x}.size({d})" for d in range(x.rank)]
     side = range(x.batch + 1, x.rank) if dim > x.batch else range(x.batch)
@@ -237,7 +238,7 @@ def through_the_batch_dim(p, x):
     return "y = " + p.random.choice(choices)
 
 
-@step(5, may_copy=True)
+@step(5)
 def slices(p, x):
     dim = any_dim(p, x)
     n, k = f"{x}.size({dim})", p.random.randint(0, 3)
@@ -256,7 +257,7 @@ def slices(p, x):
     )  # fmt: skip
 
 
-@step(3, may_copy=True)
+@step(3)
 def repeat(p, x):
     dim, new = any_dim(p, x), p.random.randint(0, x.rank)
     sizes = [one(p, "-1", f"{x}.size({d})") for d in range(x.rank)]
@@ -424,4 +425,96 @@ def in_place(p, x):
         f"{x}[{x} > 0.1] *= 2", f"{x}[...] = {other}", f"{x}.add_({length(p, x)})", f"{x}.fill_({length(p, x)})",
         f"{x}.scatter_({dim}, {index}, 0.5)" if index else f"{x}.zero_()", f"F.leaky_relu({x}.add_(0.013), 0.1, True)",
         f"{x}.triu_(1)" if B not in x.sizes[-2:] else f"{x}.neg_()", f"{x}.masked_fill_({mask}, {length(p, x)})",
+    )  # fmt: skip
+
+
+@step(10)
+def through_a_view(p, x):
+    if not p.is_writable(x):
+        return None
+    dim = any_dim(p, x)
+    n = f"{x}.size({dim})"
+    view = one(
+        p, f"{x}", f"{x}[{at(dim, one(p, 0, -1, '1:', ':-1', '::2', f'{n} // 2:', f'{n} - 1'))}]",
+        f"{x}.narrow({dim}, {one(p, 0, 1)}, {one(p, 1, f'{n} - 1')})", f"{x}.select({dim}, 0)",
+        f"{x}[{at(dim, '1:')}][{at(dim, one(p, 0, '::2'))}]", f"{x}.diagonal(0, {dim}, {any_dim(p, x)})",
+        f"{x}[{at(dim, ':-1')}].transpose(0, -1)", f"{x}.unfold({dim}, 1, 2)", f"{x}[{at(dim, '1:')}].detach()",
+    )  # fmt: skip
+    return view + one(
+        p, ".zero_()", ".add_(1)", ".mul_(0.5)", f".copy_({view}.clone().sin())", f".add_({view}.clone().cos())",
+        "[...] = 0.3", ".clamp_(max=0.213)", f".copy_({view}.clone() * {n})",
+    )  # fmt: skip
+
+
+def made_from_a_size(p, n):
+    """A vector with an entry for each of `n` positions, and a matrix for each pair."""
+    table, double = p.dense([41, 41]), "dtype=torch.float64"
+    vector = one(
+        p, f"{table}[0][-{n}:]", f"{table}[:{n}, 1]", f"{table}[2:{n} + 2, 0]", f"torch.arange({n}, {double})",
+        f"torch.linspace(0, 1, {n}, {double})", f"torch.hann_window({n}, {double})", f"torch.full(({n},), {n}, {double})",
+        f"F.interpolate({table}[None, :1], size={n}, mode='linear')[0, 0]", f"torch.arange({n}, 0, -1).double()",
+        f"{table}[3][torch.arange({n})]", f"{table}.narrow(0, 1, {n})[:, 0]", f"{table}[0, :1].repeat({n})",
+        f"torch.ones({n}, {n}, {double}).tril().sum({one(p, 0, 1)})", f"({table}[:{n}, :2] @ {table}[:2, :3])[:, 1]",
+        f"F.embedding(torch.arange({n}), {table})[..., 0]", f"{table}[:2 * {n}:2, 0]", f"{table}[0, 0].expand({n})",
+    )  # fmt: skip
+    for _ in range(p.random.randint(0, 2)):
+        vector = one(
+            p, "{}.flip(0)", "{}.softmax(0)", "{}.cumsum(0)", "{}.sin()", f"({{}} / {n})", "({0} - {0}.mean())",
+            "{}.roll(1, 0)", "{}.view(-1, 1).t()[0]", "torch.cat([{0}[1:], {0}[:1]])", "{}.clone().mul_(2)",
+            "torch.stack([{0}, -{0}], 1)[:, 1]", "F.normalize({}, dim=0, eps=0.1)", "({0} * {0}[-1])", "Cube.apply({})",
+            "written({}.clone(), -1)", "written({}.clone(), slice(1, None))", "written({}.clone(), 0)",
+            "F.pad({}, (1, 0))[:-1]", "torch.outer({0}, {0}).diagonal()", "F.layer_norm({0}, {0}.shape, eps=0.1)",
+        ).format(vector)  # fmt: skip
+    matrix = one(
+        p, f"({vector}[:, None] - {vector})", f"torch.eye({n}, {double})", f"{table}[:{n}, -{n}:]",
+        f"torch.outer({vector}, {vector}).triu(1)", f"{table}[:{n}, :{n}].softmax({one(p, 0, 1)})",
+        f"torch.ones({n}, {n}, {double}).tril().flip(1)", f"torch.einsum('i,j->ji', {vector}, {vector}.cos())",
+    )  # fmt: skip
+    return vector, matrix
+
+
+@step(12)
+def with_a_size(p, x):
+    """Numbers and dense tensors that stand for each item's own."""
+    dim = p.random.choice(x.ragged)
+    n, b, table = f"{x}.size({dim})", f"{x}.size({x.batch})", p.dense([41, 41])
+    vector, matrix = made_from_a_size(p, n)
+    last, pooled = f"{x}.movedim({dim}, -1)", f"{x}.sum({one(p, x.ragged, x.inner)})"
+    rows = f"{x}.sum({x.inner})"
+    number = one(
+        p, f"(1.0 / {n})", f"{n} ** -0.5", f"({n} / 2)", f"math.ceil({n} / 2)", f"{table}[{n} - 1, 0]", f"{vector}.sum()",
+        f"{vector}[-1]", f"torch.tensor({n})", f"{vector}.numel()", f"({n} * 0.5 + 1)", f"{matrix}.mean()",
+        f"round({n} * 0.7)", f"torch.tensor([{n}, 2.0]).double().prod()",
+    )  # fmt: skip
+    return "y = " + one(
+        p, f"{last} + {vector}", f"{vector} * {last}", f"{last}[..., None] * {matrix}", f"{last} @ {matrix}",
+        f"{x} * {number}", f"{pooled} * {number}", f"{number} + {pooled}.tanh()", f"{pooled}[..., None] * {vector}",
+        f"torch.add({x}, {x}, alpha=1 / {n})", f"torch.einsum('...t,ts->...s', {last}, {matrix})",
+        f"F.linear({last}, {matrix})", f"torch.where({vector} > 0.313, {last}, 0.5)", f"{last} @ {vector}",
+        f"torch.ones({b}, {n}).sum(1) * {rows}", f"{vector}.expand({b}, -1) * 1", f"{vector}[None].repeat({b}, 1)",
+        f"torch.full(({b},), {n}) + {rows}", f"{rows}[:, None].expand(-1, {n}) * {vector}", f"{rows}.new_ones({b}, {n}, 2)",
+        f"{last}[..., torch.arange({n}).flip(0)]", f"{last}.clone().add_({vector})", f"{rows}[:, None].repeat(1, {n})",
+        f"torch.cat([{vector}.expand({b}, -1), {rows}[:, None]], 1)", f"torch.add({rows}, {rows}, alpha={n})",
+        f"(torch.arange({n}) < {rows}[:, None] + 1.013).sum(1)", f"written({last}.clone(), ..., {vector})",
+    )  # fmt: skip
+
+
+@step(2)
+def one_python_number(p, x):
+    """These are refused unless the items agree."""
+    n = length(p, x)
+    return "y = " + one(
+        p, f"{x} * (2 if {n} > {one(p, 0, 2, 8)} else 3)", f"{x} * len(range({n}))", f"{x} * min({n}, {one(p, 1, 9)})",
+        f"{x} * math.log({n})", f"{x} * int({n})", f"{x} * ({n} == {n})", f"{x} * [1, 2, 3][{n} % 3]",
+    )  # fmt: skip
+
+
+@step(5)
+def custom_function(p, x):
+    dim = any_dim(p, x)
+    return "y = " + one(
+        p, f"Softmax.apply({x}, {dim})", f"Cube.apply({x})", f"Centre.apply({x}, {dim})", f"Mean.apply({x}, {dim})",
+        f"Product.apply({x}, {p.packed(x.sizes)})", f"Reverse.apply({x}, {dim})", f"Cube.apply({x}[{at(dim, '1:')}])",
+        f"checkpoint(lambda a: Softmax.apply(a, {dim}), {x}, use_reentrant=False)", f"scripted_mean({x}, {dim})",
+        f"torch.tensor({x})", f"torch.as_tensor({x}, dtype=torch.float32).double() > 0.113",
     )  # fmt: skip

@@ -96,7 +96,9 @@ def from_packed(values: torch.Tensor, offsets: torch.Tensor | Sequence[int]) -> 
 def _from_packed(values: torch.Tensor, offsets: torch.Tensor | Sequence[int]) -> RaggedTensor:
     _require_dense("values", values, rank=1)
     layout = Layout.of(checked(torch.as_tensor(offsets, device="cpu"), len(values)).lengths)
-    return mark(stored(values), Form.standard(layout, values.dim() - 1))
+    x = mark(stored(values), Form.standard(layout, values.dim() - 1))
+    x._link = getattr(values, "_link", None)
+    return x
 
 
 def _from_jagged(nested: Any) -> Any:
@@ -119,6 +121,8 @@ def _from_time_order(sequence: PackedSequence) -> Any:
 def _require_dense(name: str, tensor: object, rank: int) -> None:
     if not isinstance(tensor, torch.Tensor) or isinstance(tensor, RaggedTensor):
         raise TypeError(f"{name} must be a dense tensor, not a {type(tensor).__name__}.")
+    if hasattr(tensor, "_is_borrowed"):
+        raise TypeError(f"{name} was made from a ragged size, and so is a tensor for each item. Use x.max_length.")
     if tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not a nested or sparse one.")
     if tensor.dim() < rank:

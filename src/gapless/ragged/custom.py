@@ -1,9 +1,13 @@
 """Rules that other packages register."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .dispatch import ELEMENTWISE, RULES, Op, name_of
+from .numbers import for_the_program
+from .trees import mapped
+from .watch import as_the_program
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,8 +30,13 @@ def register_rule(*ops: Op) -> Callable[[Function], Function]:
             raise TypeError(f"the rule for {name_of(ops[0])} must be a function, not a {type(function).__name__}.")
         for op in ops:
             for spelling in (op, *(getattr(op, name) for name in getattr(op, "overloads", list)())):
-                RULES[spelling] = function
+                RULES[spelling] = functools.partial(_as_the_program, function)
                 ELEMENTWISE.discard(spelling)
         return function
 
     return register
+
+
+def _as_the_program(function: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any:
+    with as_the_program():
+        return function(op, *mapped(for_the_program, args), **mapped(for_the_program, kwargs))

@@ -13,7 +13,7 @@ from ..torch_private import as_plain_tensors, is_backward_formula, signatures
 from .construct import pack
 from .dispatch import Op, mixes_items, name_of, writes_first_operand
 from .layout import require_same_batch
-from .sizes import BatchSize, Length
+from .sizes import BatchSize, Each, Length
 from .tensor import RaggedTensor, items_of
 from .trees import leaves, mapped
 
@@ -71,6 +71,8 @@ def _for_item(call: Call, item: int, items: dict[int, list[torch.Tensor]], split
     def alone(leaf: Any) -> Any:
         if isinstance(leaf, RaggedTensor):
             return items[id(leaf)][item]
+        if isinstance(leaf, Each):
+            return leaf.each[item] if isinstance(leaf.each[item], torch.Tensor) else float(leaf.each[item])
         if isinstance(leaf, Length | BatchSize):
             return int(leaf.each[item]) if isinstance(leaf, Length) else 1
         return leaf.narrow(split[id(leaf)], item, 1) if id(leaf) in split else leaf

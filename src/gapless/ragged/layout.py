@@ -56,6 +56,11 @@ class Layout:
         return Layout.of(*(lengths if n == axis else self.lengths(n) for n in range(self.axes)))
 
     @cached_property
+    def largest(self) -> tuple[int, ...]:
+        """The sizes of the item that has the most cells."""
+        return tuple(self.sizes[self.counts.argmax()].tolist()) if self.batch else self.longest
+
+    @cached_property
     def offsets(self) -> torch.Tensor:
         """`(batch + 1,)` on the host, for kernels."""
         return host_tensor(self.starts)

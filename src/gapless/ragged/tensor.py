@@ -14,12 +14,14 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from ..kernels import segment
 from ..kernels.devices import host_tensor, needs_reference, on_device, on_gpu
 from ..kernels.operator import FLOATS
-from ..torch_private import Uncompilable, as_plain_tensors, never_compiled
-from .dispatch import ELEMENTWISE, FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, RULES, Op
+from ..torch_private import Uncompilable, as_plain_tensors, is_compiler_asking, never_compiled, sees_subclasses
+from .dispatch import ELEMENTWISE, FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, RULES, VIEWS, Op
 from .form import BATCH, STATIC, Form, inverse
 from .layout import Layout
+from .numbers import for_the_program
 from .sizes import BatchSize, Length, Origin
 from .trees import mapped
+from .watch import inside, state
 
 _FORMAT = 1  # of what `__reduce_ex__` writes
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -34,7 +36,10 @@ class RaggedTensor(torch.Tensor):
     """
 
     _form: Form
+    _link: Any = None  # to its base, if it is a view that had to be copied
+    _strides: Any = None  # that a dense batch would have after the same ops
     _fallback: ClassVar[Callable[..., Any]]
+    _enter: ClassVar[Callable[..., Any]]
     __torch_dispatch__: Any = Uncompilable()  # it would trace the packed values as if they were the batch
 
     def __new__(cls, *args: Any, **kwargs: Any) -> RaggedTensor:
@@ -44,36 +49,57 @@ class RaggedTensor(torch.Tensor):
     @never_compiled
     def __torch_function__(cls, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
-        if kwargs and not RESPELLED.isdisjoint(kwargs):
-            return _call_with_keywords(op, args, kwargs)
-        if op in ELEMENTWISE:
+        if op in ELEMENTWISE and (not kwargs or RESPELLED.isdisjoint(kwargs)):
             # The commonest call, spelled out because each Python call here costs a third of a small op.
             form, dense_rank = None, 0
             for operand in (*args, *kwargs.values()) if kwargs else args:
                 kind = type(operand)
                 if kind is RaggedTensor and (form is None or operand._form == form):
                     form = operand._form
+                    if operand._link or operand._strides:
+                        break
                 elif kind in _DENSE:
                     dense_rank = max(dense_rank, operand.dim())
                 elif kind not in _CONSTANTS:
                     break
             else:
-                if form and (not dense_rank or dense_rank <= form.static_tail):
+                if form and (not dense_rank or dense_rank <= form.static_tail) and not kwargs.get("inplace"):
                     with as_plain_tensors():
                         result = op(*args, **kwargs)
                     return mark(result, form) if type(result) is torch.Tensor else marked(result, form)
-        handler = RULES.get(op)
-        if handler is not None:
-            result = handler(op, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return cls._fallback(op, args, kwargs)
+        if state.is_inside and len(types) == 1:
+            return by_rule(op, args, kwargs)
+        return cls._enter(op, args, kwargs)
 
     if TYPE_CHECKING:  # these always give a ragged tensor back
 
         def clone(self, **options: Any) -> Self: ...
         def movedim(self, source: Any, destination: Any) -> Self: ...
         def transpose(self, dim0: Any, dim1: Any) -> Self: ...
+
+    @property
+    @never_compiled
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        if not sees_subclasses() or is_compiler_asking():  # both mean the storage
+            with as_plain_tensors():
+                return torch.Tensor.size(self)
+        shape = shape_of(self)
+        return shape if state.is_inside else torch.Size(map(for_the_program, shape))
+
+    @never_compiled
+    def size(self, dim: int | None = None) -> Any:
+        if dim is None:
+            return self.shape
+        if not sees_subclasses() or is_compiler_asking():
+            return self.shape[dim]
+        size = shape_of(self)[self._form.dim(dim)]
+        return size if state.is_inside else for_the_program(size)
+
+    @property
+    @never_compiled
+    def max_length(self) -> int:
+        """The length of the longest item. With several ragged dims, it is the largest size in any of them."""
+        return max(self._form.layout.longest)
 
     # torch's own operator would turn the TypeError that names two dtypes or devices into "unsupported operand".
     def __matmul__(self, other: Any) -> Any:
@@ -82,7 +108,9 @@ class RaggedTensor(torch.Tensor):
     @never_compiled
     def values(self) -> torch.Tensor:
         """The packed values, `(total, *static dims)`, as a plain tensor that shares memory and gradients."""
-        return stored(in_order(self, self._form.axes))
+        if self._link is None and self._form.layout.axes == 1:
+            return stored(self)
+        return self._enter(values_of, (self,), _NO_KEYWORDS)
 
     @never_compiled
     def offsets(self) -> torch.Tensor:
@@ -105,7 +133,7 @@ class RaggedTensor(torch.Tensor):
     @never_compiled
     def padded(self, fill: float = 0) -> torch.Tensor:
         """A dense tensor of this shape, with `fill` after each item's end."""
-        return _pad(stored(self), self._form, fill)
+        return _pad(stored(refreshed(self)), self._form, fill)
 
     @never_compiled
     def mask(self) -> torch.Tensor:
@@ -123,7 +151,7 @@ class RaggedTensor(torch.Tensor):
                 f"a jagged tensor has its batch first and one ragged dim, unlike shape {tuple(self.shape)}."
             )
         shortest, longest = int(layout.counts.min(initial=layout.total)), layout.longest[0]
-        values = stored(self).movedim(0, dims.index(0) - 1)
+        values = stored(refreshed(self)).movedim(0, dims.index(0) - 1)
         return torch.nested.nested_tensor_from_jagged(values, self.offsets(), None, dims.index(0), shortest, longest)
 
     @never_compiled
@@ -136,8 +164,10 @@ class RaggedTensor(torch.Tensor):
         return iter(self.unbind(0))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        (layout, dims), values = self._form, stored(self)
-        shape = ", ".join(f"<={size}" if kind >= 0 else str(size) for kind, size in zip(dims, self.shape, strict=True))
+        (layout, dims), values = self._form, stored(refreshed(self))
+        shape = ", ".join(
+            f"<={size}" if kind >= 0 else str(size) for kind, size in zip(dims, shape_of(self), strict=True)
+        )
         first = layout.sizes[:_ITEMS_SHOWN, self._form.axes].tolist()
         lengths = ["x".join(map(str, size)) for size in first]
         shown = ", ".join(lengths + ["..."] * (layout.batch > _ITEMS_SHOWN))
@@ -151,14 +181,41 @@ class RaggedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         layout, dims = self._form
-        return _restore, (_FORMAT, stored(self).detach(), layout.sizes.T.tolist(), dims, self.requires_grad)
+        return _restore, (_FORMAT, stored(refreshed(self)).detach(), layout.sizes.T.tolist(), dims, self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> RaggedTensor:
         if not self.is_leaf:
             raise RuntimeError("only a tensor that is a leaf of autograd's graph can be deep-copied. Use .clone().")
-        twin = mark(stored(self).detach().clone().requires_grad_(self.requires_grad), self._form)
+        twin = mark(stored(refreshed(self)).detach().clone().requires_grad_(self.requires_grad), self._form)
         twin.grad = copy.deepcopy(self.grad, memo)
         return twin
+
+
+def by_rule(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs and not RESPELLED.isdisjoint(kwargs):
+        return _call_with_keywords(op, args, kwargs)
+    handler = RULES.get(op)
+    if handler is not None:
+        result = handler(op, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    return RaggedTensor._fallback(op, args, kwargs)
+
+
+def values_of(x: RaggedTensor) -> torch.Tensor:
+    return stored(in_order(x, x._form.axes))
+
+
+RULES[values_of] = lambda op, x: op(x)
+VIEWS.add(values_of)
+
+
+def refreshed(x: Any) -> Any:
+    """For code that reads the storage of what may be a copied view."""
+    if x._link is not None:
+        with inside():
+            x._link.refresh()
+    return x
 
 
 def mark(values: torch.Tensor, form: Form) -> RaggedTensor:
@@ -181,15 +238,21 @@ def stored(x: torch.Tensor) -> torch.Tensor:
 def shape_of(x: RaggedTensor) -> torch.Size:
     layout, dims = x._form
     with as_plain_tensors():
-        static = iter(x.shape[1:])
+        static = iter(torch.Tensor.size(x)[1:])
+    sizes = layout.cached(("sizes", dims), lambda: _sizes_of(layout, dims))
+    return torch.Size([next(static) if size is None else size for size in sizes])
+
+
+def _sizes_of(layout: Layout, dims: tuple[int, ...]) -> list[int | None]:
+    """With None for each static dim."""
     batch_dim = dims.index(BATCH)
     origin = Origin(len(dims), batch_dim, dims[:batch_dim].count(STATIC))
-    return torch.Size(
-        next(static) if kind == STATIC
+    return [
+        None if kind == STATIC
         else BatchSize(layout.batch) if kind == BATCH
         else Length(layout.longest[kind], layout.lengths(kind), origin)
         for kind in dims
-    )  # fmt: skip
+    ]  # fmt: skip
 
 
 def in_order(x: RaggedTensor, axes: tuple[int, ...]) -> RaggedTensor:

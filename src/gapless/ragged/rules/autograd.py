@@ -8,13 +8,14 @@ from torch.autograd.graph import get_gradient_edge
 
 from ...torch_private import as_plain_tensors, is_transform_wrapper, make_dual, unpack_dual
 from ..align import expanded, require_form
-from ..dispatch import Op, getters, mixes_items, rule, setters
-from ..flattened import Flattened
+from ..dispatch import Op, getters, mixes_items, name_of, rule, setters
+from ..flattened import View
 from ..form import Form
+from ..stand_ins import Prefix
 from ..tensor import RaggedTensor, mark, marked, stored
 from ..trees import listed
 
-_PACKED = (RaggedTensor, Flattened)
+_PACKED = (RaggedTensor, View, Prefix)
 
 
 def _like(grad: torch.Tensor | None, x: Any) -> torch.Tensor | None:
@@ -86,6 +87,8 @@ def assign(op: Op, x: torch.Tensor, value: torch.Tensor | None) -> None:
         if packed is not None and (packed.dim(), len(packed)) != (x.dim(), len(x)):
             raise ValueError(f"cannot assign packed values of shape {tuple(packed.shape)} to ones of {tuple(x.shape)}.")
         op(x, packed)
+    if name_of(op) == "data":
+        x._link = x._strides = None
 
 
 @rule("register_hook")

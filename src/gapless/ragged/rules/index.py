@@ -22,11 +22,13 @@ _NOT_ENTRIES = (torch.Tensor, np.ndarray, Sequence, slice, type(None), type(...)
 
 
 @rule("__getitem__")
-def getitem(op: Op, x: torch.Tensor, index: Any) -> torch.Tensor:
+def getitem(op: Op, x: torch.Tensor, index: Any) -> Any:
     """Ints, slices and None first, one dim at a time; then the tensors together, as torch does."""
     parts, tensors, dim = _spell_out(x, index), {}, 0
     result = x.view_as(x)
     for part in parts:
+        if not isinstance(result, RaggedTensor) and varies(*leaves(part)):
+            return NotImplemented
         if isinstance(part, torch.Tensor):
             tensors[dim] = part
             dim += _dims_used(part)

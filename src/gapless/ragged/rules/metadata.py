@@ -11,8 +11,10 @@ from ...torch_private import (
     is_compiler_asking,
     mask_is_left_aligned,
 )
-from ..dispatch import Op, getters, mixes_items, rule, setters
-from ..tensor import RaggedTensor, host_lengths, items_of, shape_of, stored
+from ..dispatch import Op, getters, mixes_items, named, rule, setters
+from ..numbers import for_the_program
+from ..tensor import RaggedTensor, host_lengths, items_of, shape_of
+from ..watch import inside
 
 _ATTRIBUTES = (
     "dtype device layout requires_grad grad_fn is_leaf retains_grad output_nr itemsize nbytes name names is_cpu "
@@ -21,12 +23,17 @@ _ATTRIBUTES = (
 )
 _QUESTIONS = (
     "is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_shared element_size "
-    "get_device data_ptr storage_offset untyped_storage numel nelement has_names "
-    "record_stream result_type __dir__ __bool__ __int__ __float__ __index__ __complex__ item is_nonzero __contains__"
+    "get_device has_names record_stream result_type __dir__"
 )
+ABOUT_THE_TENSOR = frozenset(
+    getters(_ATTRIBUTES + " grad")
+    + setters(_ATTRIBUTES + " grad")
+    + named(f"{_QUESTIONS} {TENSOR_QUESTIONS} requires_grad_ retain_grad register_hook")
+)
+_OF_ALL_VALUES = "numel nelement __bool__ __int__ __float__ __index__ __complex__ item is_nonzero __contains__"
 
 
-@rule(*getters(_ATTRIBUTES), *setters(_ATTRIBUTES), _QUESTIONS, TENSOR_QUESTIONS)
+@rule(*getters(_ATTRIBUTES), *setters(_ATTRIBUTES), _QUESTIONS, TENSOR_QUESTIONS, _OF_ALL_VALUES)
 def of_values(op: Op, *args: Any, **kwargs: Any) -> Any:
     """The packed values have the same answer. `numel` counts real elements."""
     with as_plain_tensors():
@@ -35,14 +42,14 @@ def of_values(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 @rule("is_contiguous")
 def is_contiguous(op: Op, x: RaggedTensor, memory_format: Any = None) -> bool:
-    return stored(x).is_contiguous()
+    return x._strides is None
 
 
 @rule(*getters("shape"), torch.Tensor.size)
 def size(op: Op, x: RaggedTensor, dim: int | None = None) -> Any:
-    if is_compiler_asking():  # about the base of a plain view, such as `values()` or an item: it means the storage
-        return stored(x).shape if dim is None else stored(x).size(dim)
-    return shape_of(x) if dim is None else shape_of(x)[x._form.dim(dim)]
+    """For `torch.Tensor.size(x)`. The batch's own attributes are quicker."""
+    with inside(False):
+        return x.size(dim)
 
 
 @rule(*getters("ndim"), "dim ndimension")
@@ -52,7 +59,7 @@ def rank(op: Op, x: RaggedTensor) -> int:
 
 @rule("__len__")
 def length(op: Op, x: RaggedTensor) -> int:
-    return int(shape_of(x)[0])
+    return int(for_the_program(shape_of(x)[0]))
 
 
 @rule("is_same_size")
@@ -78,10 +85,11 @@ def tolist(op: Op, x: RaggedTensor) -> list[Any]:
 
 
 @rule("numpy __array__ __dlpack__ stride as_strided as_strided_ resize_ resize_as_ set_ to_sparse to_dense")
+@rule("data_ptr const_data_ptr untyped_storage storage storage_offset")
 def no_dense_memory(op: Op, *args: Any, **kwargs: Any) -> Any:
     if is_compiler_asking():
         return of_values(op, *args, **kwargs)
-    raise mixes_items(op, "needs a batch laid out densely in memory, which a ragged one is not")
+    raise mixes_items(op, "needs a batch laid out densely in memory. A ragged one's memory is its .values()")
 
 
 @rule(mask_is_left_aligned)

@@ -9,8 +9,8 @@ from ...kernels import tokenwise
 from ...kernels.dropout import dropout
 from ...torch_private import as_plain_tensors
 from ..align import align, expanded
-from ..dispatch import ELEMENTWISE, OPERATORS, Op, getters, mixes_items, name_of, named, rule
-from ..sizes import SIZE_RULES, Length, as_int, varies
+from ..dispatch import BROADCASTING, ELEMENTWISE, OPERATORS, Op, getters, mixes_items, name_of, named, rule
+from ..sizes import Length, as_int
 from ..tensor import RaggedTensor, mark, marked, stored
 
 _FUNCTIONS = """
@@ -44,6 +44,8 @@ ELEMENTWISE.update(
     named(" ".join((_FUNCTIONS, _spelled("__{0}__ __r{0}__", OPERATORS), _spelled("__{}__", _SPECIAL)))),
     getters("real imag data"),
 )
+_IN_PLACE = named(" ".join((_spelled("{}_", _FUNCTIONS), _spelled("__i{}__", OPERATORS))))
+BROADCASTING.update(ELEMENTWISE, _IN_PLACE, named("where"))
 
 
 @rule(*ELEMENTWISE)
@@ -64,7 +66,7 @@ def _on_values(op: Op, aligned: list[Any], args: tuple[Any, ...], kwargs: dict[s
         raise
 
 
-@rule(_spelled("{}_", _FUNCTIONS), _spelled("__i{}__", OPERATORS))
+@rule(*_IN_PLACE)
 def in_place(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, RaggedTensor):
         raise mixes_items(op, "would write a ragged batch into a dense tensor. Write `a = a + x`, not `a += x`")
@@ -80,8 +82,8 @@ def fill(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     writes, (*mask, value) = name_of(op).endswith("_"), (*args, *(kwargs[name] for name in sorted(kwargs)))
     if not isinstance(value, Length):
         return (in_place if writes else pointwise)(op, x, *args, **kwargs)
-    like = next((operand for operand in (x, *mask) if isinstance(operand, RaggedTensor)), None)
-    lengths = value.against(op, x) if like is None else value.as_operand(x, like.dim(), like._form.batch_dim)
+    like = next(operand for operand in (x, *mask) if isinstance(operand, RaggedTensor))
+    lengths = value.as_operand(x, like.dim(), like._form.batch_dim)
     result = torch.where(mask[0] if mask else torch.tensor(True, device=x.device), lengths.to(x.dtype), x)
     return x.copy_(result) if writes else result
 
@@ -122,13 +124,6 @@ def full_like(op: Op, x: RaggedTensor, fill_value: Any, **kwargs: Any) -> torch.
     if isinstance(fill_value, Length):
         return torch.empty_like(x, **kwargs).fill_(fill_value)
     return convert(op, x, fill_value, **kwargs)
-
-
-def _fill_dense(op: Op, *args: Any, **kwargs: Any) -> Any:
-    return fill(op, *args, **kwargs) if args and varies(*args, *kwargs.values()) else NotImplemented
-
-
-SIZE_RULES.update(dict.fromkeys(named("fill fill_ masked_fill masked_fill_"), _fill_dense))
 
 
 @rule("isin bucketize")

@@ -7,6 +7,7 @@ import torch
 
 from ...kernels.devices import on_device
 from ...torch_private import pack_padded_sequence
+from .. import batch_dims
 from ..dispatch import Op, rule
 from ..form import BATCH, STATIC
 from ..rearrange import take_rows
@@ -30,6 +31,8 @@ def recurrent(op: Op, x: RaggedTensor, initial: Any, weights: Any, *settings: An
     started = [state.index_select(1, live) for state in states]
     output, *finals = op(data, order.batch_sizes, started if op is torch.lstm else started[0], weights, *options)
     finals = [state.to(final.dtype).index_copy(1, live, final) for state, final in zip(states, finals, strict=True)]
+    for final in finals:
+        batch_dims.note(final, batch_dims.Source.BATCH, 1)
     return mark(output.index_select(0, on_device(order.places, device)), x._form), *finals
 
 

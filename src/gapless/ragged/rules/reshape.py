@@ -10,7 +10,7 @@ import torch
 
 from ...kernels.offsets import Integers
 from ..dispatch import Op, mixes_items, rule
-from ..flattened import flattened
+from ..flattened import Flattened, flattened
 from ..form import BATCH, STATIC, Form
 from ..layout import Layout
 from ..rearrange import make_ragged, make_static
@@ -43,7 +43,9 @@ def reshape(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
 def reshape_as(op: Op, x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     if isinstance(x, RaggedTensor) and x is other:
         return mark(stored(x), x._form)  # how autograd and hooks ask for a new node
-    return x.reshape(other.shape)
+    if isinstance(x, RaggedTensor | Flattened):
+        return x.reshape(other.shape)
+    return _restore_batch(op, x, other.shape)
 
 
 @rule("flatten ravel")

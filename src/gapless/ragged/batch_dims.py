@@ -1,0 +1,78 @@
+"""Which dense tensors have a row for each item. `pooled / T` and `weights / T` differ, whatever their shapes."""
+
+import weakref
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+
+from ..torch_private import is_parameter
+from .dispatch import Op, name_of
+from .sizes import Origin
+
+
+class Source(Enum):
+    BATCH = "computed from a batch, or from its size"
+    SHARED = "computed from parameters and constants"
+
+
+# By each tensor's id: a reference that removes the entry, its source, and its batch dim if that is known.
+_known: dict[int, tuple[Any, Source, int | None]] = {}
+
+
+def note(x: torch.Tensor, source: Source, batch_dim: int | None = None) -> None:
+    key, forget = id(x), _known.pop
+    _known[key] = weakref.ref(x, lambda _: forget(key, None)), source, batch_dim
+
+
+def source_of(x: torch.Tensor) -> Source | None:
+    entry = _known.get(id(x))
+    if entry is not None:
+        return entry[1]
+    return Source.SHARED if is_parameter(x) else None
+
+
+def pass_on(operands: Sequence[torch.Tensor], result: torch.Tensor, is_elementwise: bool) -> None:
+    """For an op on dense tensors."""
+    sources = list(map(source_of, operands))
+    if Source.BATCH in sources:
+        first = operands[sources.index(Source.BATCH)]
+        keeps_dims = first is result or (is_elementwise and first.dim() == result.dim())
+        note(result, Source.BATCH, _known[id(first)][2] if keeps_dims else None)
+    elif sources and None not in sources:
+        note(result, Source.SHARED)
+
+
+def batch_dim_of(op: Op, x: torch.Tensor, count: int, origin: Origin) -> int | None:
+    """Of a tensor that was computed from a batch of `count` items; None if it has none, or was not."""
+    entry = _known.get(id(x))
+    if entry is None or entry[1] is not Source.BATCH:
+        return None
+    fitting = [dim for dim, size in enumerate(x.shape) if size == count]
+    if entry[2] in fitting:
+        return entry[2]
+    if len(fitting) < 2:
+        return fitting[0] if fitting else None
+    expected = origin.batch_dim_in(x.dim())
+    if expected in fitting and x.stride(expected) == max(map(x.stride, fitting)):  # a reduction's rows are outermost
+        return expected
+    raise _unclear(op, x, count)
+
+
+def likely_batch_dim_of(op: Op, x: torch.Tensor, count: int, origin: Origin) -> int | None:
+    """For a tensor of unknown source. As in any op with a batch, it is per item if it has the batch's size there."""
+    dim = origin.batch_dim_in(x.dim())
+    if source_of(x) is not None or dim >= x.dim() or x.size(dim) != count:
+        return None
+    if x.dim() == 1:  # as likely a vector of frequencies
+        raise _unclear(op, x, count)
+    return dim
+
+
+def _unclear(op: Op, x: torch.Tensor, count: int) -> ValueError:
+    return ValueError(
+        f"{name_of(op).strip('_')} got a ragged size, which stands for each item's own, and a tensor of shape "
+        f"{tuple(x.shape)}. It can't tell whether that has a row for each of the {count} items, or where.\n"
+        "Use x.lengths(), in a shape that broadcasts as you intend."
+    )

@@ -1,0 +1,194 @@
+"""Where a program's op arrives: on a ragged batch, a view of one, a stand-in or a ragged size.
+
+Ops that a rule calls in turn go straight to their own rules.
+"""
+
+from typing import Any
+
+import torch
+
+from ..torch_private import ignoring_overrides, never_compiled, storage_id
+from . import batch_dims
+from .batch_dims import Source
+from .dispatch import BROADCASTING, ENGINE, RULES, VIEWS, Op, is_write, mixes_items, name_of, named
+from .flattened import RESTORES_BATCH, Flattened, RowNumbers, View
+from .links import count_write
+from .meeting import with_stand_ins
+from .numbers import NUMBERS, disagreement, for_a_rule
+from .sized import on_sizes
+from .sizes import BatchSize, Each, Length, varies
+from .stand_ins import Prefix, Separate, StandIn
+from .strides import without_gaps
+from .tensor import RaggedTensor, by_rule
+from .trees import leaves, mapped
+from .views import followed
+from .watch import as_the_program, inside, state
+
+OURS = frozenset((RaggedTensor, View, Flattened, RowNumbers, Prefix, Separate))
+_DENSE = frozenset((torch.Tensor, torch.nn.Parameter))
+_SIMPLE = _DENSE | {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, BatchSize}
+_UNEVEN = NUMBERS | {Prefix, Separate, Length, Each}
+_KEEP_ORDER = frozenset(
+    named("to type type_as float double half bfloat16 clone dropout scaled_dot_product_attention")
+    + named("zeros_like ones_like empty_like full_like rand_like randn_like")
+)
+_LEND_A_TYPE = frozenset(named("to type_as"))
+_MAKE_NEW = frozenset(named("new_zeros new_ones new_empty new_full new_tensor"))
+_CONSTANT = frozenset(named("arange linspace logspace"))
+
+
+def _gather(operands: Any, found: list[Any]) -> None:
+    """Adds the leaves that are not plain tensors or constants."""
+    for x in operands:
+        kind = type(x)
+        if kind in _SIMPLE:
+            continue
+        if kind is slice:
+            _gather((x.start, x.stop, x.step), found)
+        elif kind not in OURS and kind not in NUMBERS and isinstance(x, tuple | list):
+            _gather(x, found)
+        else:
+            found.append(x)
+
+
+@never_compiled
+def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found: list[Any] = []
+    _gather((*args, *kwargs.values()) if kwargs else args, found)
+    has_links = has_sizes = False
+    run = _on_dense
+    for x in found:
+        kind = type(x)
+        if kind in _UNEVEN:
+            has_sizes = True
+        elif kind in OURS:
+            has_links = has_links or x._link is not None
+            run = by_rule if kind is RaggedTensor else run
+    if op in ENGINE:
+        return _differentiate(op, args, kwargs, found)
+    was_inside, state.is_inside = state.is_inside, True
+    try:
+        if has_sizes:
+            args, kwargs = mapped(for_a_rule, args), mapped(for_a_rule, kwargs)
+            run = _with_sizes
+        if was_inside:
+            return run(op, args, kwargs)
+        if has_links:
+            _refresh(found)
+        if is_write(op, kwargs):
+            return _write(run, op, args, kwargs)
+        result = run(op, args, kwargs)
+        if op in VIEWS and args:
+            result = followed(run, op, args, kwargs, result)
+        elif type(result) is RaggedTensor:
+            _keep_order(op, found[0], result, kwargs)
+            if has_links:
+                _keep_link(found[0], result)
+        if type(result) is not RaggedTensor:
+            _note_source(op, found, result)
+        return result
+    finally:
+        state.is_inside = was_inside
+
+
+def _refresh(found: list[Any]) -> None:
+    for x in found:
+        if type(x) in OURS and getattr(x, "_link", None) is not None:
+            x._link.refresh()
+
+
+def _on_dense(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
+def _with_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op in _LEND_A_TYPE and len(args) > 1 and isinstance(args[1], torch.Tensor):
+        return args[0].to(args[1].device, args[1].dtype, *args[2:], **kwargs)
+    if op in _MAKE_NEW and type(args[0]) in OURS:
+        args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
+    operands = list(leaves((args, kwargs)))
+    kinds = set(map(type, operands))
+    if RaggedTensor in kinds and not (isinstance(args[0], StandIn) and name_of(op).endswith("_as")):
+        return (
+            by_rule(op, args, kwargs)
+            if kinds.isdisjoint((Prefix, Separate, Each))
+            else with_stand_ins(op, args, kwargs)
+        )
+    if Flattened in kinds and op in RESTORES_BATCH:
+        return op(*args, **kwargs)
+    if not kinds.isdisjoint((Flattened, RowNumbers)) and (varies(*operands) or kinds & {Prefix, Separate, Each}):
+        raise disagreement(f"{name_of(op).strip('_')} got a ragged size and the flattened rows of all items")
+    return on_sizes(op, args, kwargs)
+
+
+def _write(run: Any, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = kwargs["out"] if kwargs.get("out") is not None else args[0] if args else next(iter(kwargs.values()))
+    targets = [x for x in leaves(given) if isinstance(x, torch.Tensor)]
+    linked = [(x, x._link, x._link.version()) for x in targets if getattr(x, "_link", None) is not None]
+    for x, link, _ in linked:
+        link.require_writable(op, torch.is_grad_enabled() and x.requires_grad)
+    result = run(op, args, kwargs)
+    for x in targets:
+        count_write(x)
+    for x, link, version in linked:
+        link.write_back(torch.is_grad_enabled() and x.requires_grad, is_counted=link.version() != version)
+    return result
+
+
+def _keep_order(op: Op, first: Any, result: Any, kwargs: dict[str, Any]) -> None:
+    strides = getattr(first, "_strides", None) if type(first) is RaggedTensor else None
+    if strides is None or result is first or len(strides.order) != len(result._form.dims):
+        return
+    if (op in BROADCASTING or op in _KEEP_ORDER) and kwargs.get("memory_format") in (None, torch.preserve_format):
+        result._strides = without_gaps(strides)
+
+
+def _keep_link(first: Any, result: Any) -> None:
+    """For an op that is not listed as a view and still gave one, as `einsum` may."""
+    if getattr(first, "_link", None) is not None and storage_id(result) == storage_id(first):
+        result._link = first._link
+
+
+def _note_source(op: Op, found: list[Any], result: Any) -> None:
+    batch = next((x for x in found if type(x) is RaggedTensor or type(x) is View), None)
+    for part in result if isinstance(result, tuple) else (result,):
+        if type(part) not in (torch.Tensor, View) or batch is None or batch_dims.source_of(part) is not None:
+            continue
+        if type(batch) is View:
+            batch_dims.pass_on([batch], part, op in BROADCASTING)
+        elif op not in VIEWS or type(part) is View:  # a plain view is one item, or the packed values
+            batch_dims.note(part, Source.BATCH)
+
+
+def _differentiate(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[Any]) -> Any:
+    with inside():
+        _refresh(found)
+    if any(type(x) is Separate for x in found):
+        raise mixes_items(op, "got a tensor that was made from a ragged size, and so has a value for each item")
+    with as_the_program():
+        return RULES[op](op, *args, **kwargs)
+
+
+@never_compiled
+def under_mode(op: Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Every op comes here while the program holds a ragged size."""
+    if types == (RaggedTensor,):
+        return RaggedTensor.__torch_function__(op, types, args, kwargs)
+    found: list[Any] = []
+    _gather((*args, *kwargs.values()) if kwargs else args, found)
+    if found and not NUMBERS.isdisjoint(map(type, found)):
+        result = enter(op, args, kwargs)
+    elif op in ENGINE and _DENSE.issuperset(types):
+        with as_the_program():
+            return ignoring_overrides(op)(*args, **kwargs)
+    else:
+        result = op(*args, **kwargs)
+    if type(result) is torch.Tensor or type(result) is View:
+        operands = list(leaves((args, kwargs)))
+        if BatchSize in map(type, operands):
+            batch_dims.note(result, Source.BATCH)
+        elif op in _CONSTANT:
+            batch_dims.note(result, Source.SHARED)
+        elif batch_dims.source_of(result) is None:
+            batch_dims.pass_on([x for x in operands if isinstance(x, torch.Tensor)], result, op in BROADCASTING)
+    return result

@@ -1,0 +1,108 @@
+"""Makes an op's result share memory with its operand exactly where torch's would."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..torch_private import as_plain_tensors, storage_id
+from .dispatch import RESHAPES, SAME_SHAPE, Op, name_of
+from .flattened import Flattened, View
+from .links import Link
+from .stand_ins import StandIn
+from .strides import after_reshape, after_view, typical_shape
+from .tensor import RaggedTensor, stored, values_of
+from .trees import leaves
+
+_GETITEM = torch.Tensor.__getitem__
+_MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel")
+
+
+def followed(run: Callable[..., Any], op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    """`result` is `run(op, args, kwargs)`, for an op in `VIEWS`."""
+    base: Any = args[0]
+    if not isinstance(base, torch.Tensor) or (op is _GETITEM and not _is_basic(args[1])):
+        return result
+    is_several = isinstance(result, tuple | list)
+    parts = list(result) if is_several else [result]
+    strides, copies = _strides(op, args, kwargs, parts)
+    for n, part in enumerate(parts):
+        if isinstance(part, StandIn):
+            continue
+        is_shared = storage_id(part) == storage_id(base)
+        if copies:
+            parts[n] = _unlinked(part) if is_shared else part
+            continue
+        link = getattr(base, "_link", None)
+        if not is_shared:
+            link = Link(base, _taking(run, op, args[1:], kwargs, n if is_several else None), stored(part))
+            part = _twin(part)
+        if link is not None and part is not base:
+            if type(part) is torch.Tensor:
+                part.__class__ = View
+            part._link = link
+        if n < len(strides) and strides[n] is not None and type(part) is not torch.Tensor:
+            part._strides = strides[n]
+        parts[n] = part
+    return type(result)(parts) if is_several else parts[0]
+
+
+def _is_basic(index: Any) -> bool:
+    entries = index if isinstance(index, tuple) else (index,)
+    return all(
+        entry is None or entry is ... or isinstance(entry, slice) or (hasattr(entry, "__index__") and not _rank(entry))
+        for entry in entries
+    )
+
+
+def _rank(entry: Any) -> int:
+    return getattr(entry, "ndim", 0)
+
+
+def _strides(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[Any]) -> tuple[Any, bool]:
+    """Those of each part, and whether torch would copy."""
+    base = args[0]
+    own = getattr(base, "_strides", None)
+    if name_of(op) == "contiguous":
+        return (), own is not None
+    if op in SAME_SHAPE:
+        return (own,), False
+    if op not in RESHAPES:
+        if (
+            op is values_of
+            or isinstance(base, StandIn)
+            or any(isinstance(x, StandIn | RaggedTensor) for x in leaves(args[1:]))
+        ):
+            return (), False
+        return after_view(op, base, args[1:], kwargs), False
+    if own is None:
+        return (), False
+    new = typical_shape(parts[0])
+    is_rows = isinstance(parts[0], Flattened) and isinstance(base, RaggedTensor)
+    strides, copies = after_reshape(own, typical_shape(base), (-1, *new[1:]) if is_rows else new)
+    return (strides,), copies and name_of(op) in _MAY_COPY
+
+
+def _taking(run: Callable[..., Any], op: Op, rest: Any, kwargs: dict[str, Any], index: int | None) -> Any:
+    def take(base: torch.Tensor) -> torch.Tensor:
+        result = run(op, (base, *rest), kwargs)
+        return result if index is None else result[index]
+
+    return take
+
+
+def _twin(x: torch.Tensor) -> torch.Tensor:
+    """The link holds `x`, so the tensor that holds the link must be another."""
+    return _dressed_like(stored(x), x)
+
+
+def _unlinked(x: torch.Tensor) -> torch.Tensor:
+    with as_plain_tensors():
+        copy = x.clone(memory_format=torch.contiguous_format)
+    return copy if type(x) is View else _dressed_like(copy, x)
+
+
+def _dressed_like(plain: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    plain.__class__ = type(x)
+    vars(plain).update({name: value for name, value in vars(x).items() if name not in ("_link", "_strides")})
+    return plain
