@@ -16,6 +16,7 @@ from torch import nn
 
 import gapless as gl
 from gapless.ragged.numbers import Number
+from gapless.ragged.stand_ins import StandIn, as_batch
 from tests.functions import FUNCTIONS
 
 B = "B"  # in a list of sizes, the batch dim. A tuple is a ragged dim's lengths, and an int is a static size.
@@ -229,7 +230,10 @@ class Program:
 
     def _pairs(self, x):
         singles = [names[x.name].squeeze(x.batch) for names in self.alone]
-        return zip(self.together[x.name].unbind(x.batch), singles, strict=True)
+        whole = self.together[x.name]
+        if isinstance(whole, StandIn):  # such as `pooled.repeat(1, T)`, of which each item reads its own row
+            whole = as_batch(torch.unbind, whole, x.batch, self.count)
+        return zip(whole.unbind(x.batch), singles, strict=True)
 
     def _compare(self, x):
         with torch.no_grad():
@@ -264,7 +268,7 @@ def check(seed, write):
             write(program)
             program.compare_gradients()
     except Exception as error:
-        if "returns multiple views" in str(error):  # torch's own refusal to change a part of a split in place
+        if "is a view and is being modified inplace" in str(error):  # a part of a split, or a Function's result
             return program.tally + Counter(["programs that torch stopped"])
         error.add_note(f"GAPLESS_FIRST_SEED={seed} GAPLESS_CASES=1, a batch of {program.count}:\n{program}")
         raise
