@@ -268,7 +268,7 @@ def check(seed, write):
             write(program)
             program.compare_gradients()
     except Exception as error:
-        if "is a view and is being modified inplace" in str(error):  # a part of a split, or a Function's result
+        if re.search(r"is a view and .* modified inplace", str(error)):  # a part of a split, or a Function's result
             return program.tally + Counter(["programs that torch stopped"])
         error.add_note(f"GAPLESS_FIRST_SEED={seed} GAPLESS_CASES=1, a batch of {program.count}:\n{program}")
         raise
