@@ -127,6 +127,7 @@ def pointwise(p, x):
         p, f"{a} + {b}", f"{a} * {b}", f"{a} - {b}", f"{a} / ({b} * {b} + 1)", f"torch.atan2({a}, {b} * {b} + 1)",
         f"torch.add({a}, other={b}, alpha=2)", f"torch.addcmul({a}, {b}, {x})", f"{a} < {b} + 0.013",
         f"torch.maximum({a}, {b} + 0.013)", f"torch.broadcast_tensors({a}, {b})[{one(p, 0, 1)}] * 1",
+        f"{x} - {x}[{at(any_dim(p, x), one(p, ':1', '-1:'))}]",
         f"F.mse_loss({x}, {operand(p, x.sizes)}, reduction='none')",
     )  # fmt: skip
 

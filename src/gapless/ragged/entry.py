@@ -18,20 +18,16 @@ from .numbers import NUMBERS, disagreement, for_a_rule
 from .sized import on_sizes
 from .sizes import BatchSize, Each, Length, varies
 from .stand_ins import Prefix, Separate, StandIn
-from .strides import without_gaps
+from .strides import Strides, after_op, laid_out
 from .tensor import RaggedTensor, by_rule
 from .trees import leaves, mapped
-from .views import followed
+from .views import followed, is_view
 from .watch import as_the_program, inside, state
 
 OURS = frozenset((RaggedTensor, View, Flattened, RowNumbers, Prefix, Separate))
 _DENSE = frozenset((torch.Tensor, torch.nn.Parameter))
 _SIMPLE = _DENSE | {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, BatchSize}
 _UNEVEN = NUMBERS | {Prefix, Separate, Length, Each}
-_KEEP_ORDER = frozenset(
-    named("to type type_as float double half bfloat16 clone dropout scaled_dot_product_attention")
-    + named("zeros_like ones_like empty_like full_like rand_like randn_like")
-)
 _LEND_A_TYPE = frozenset(named("to type_as"))
 _MAKE_NEW = frozenset(named("new_zeros new_ones new_empty new_full new_tensor"))
 _CONSTANT = frozenset(named("arange linspace logspace"))
@@ -53,9 +49,13 @@ def _gather(operands: Any, found: list[Any]) -> None:
 
 @never_compiled
 def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not args and "input" in kwargs:
+        kwargs = dict(kwargs)
+        args = (kwargs.pop("input"),)
     found: list[Any] = []
     _gather((*args, *kwargs.values()) if kwargs else args, found)
     has_links = has_sizes = False
+    is_reordered = op is torch.einsum
     run = _on_dense
     for x in found:
         kind = type(x)
@@ -63,6 +63,7 @@ def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             has_sizes = True
         elif kind in OURS:
             has_links = has_links or x._link is not None
+            is_reordered = is_reordered or x._strides is not None
             run = by_rule if kind is RaggedTensor else run
     if op in ENGINE:
         return _differentiate(op, args, kwargs, found)
@@ -78,12 +79,19 @@ def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_write(op, kwargs):
             return _write(run, op, args, kwargs)
         result = run(op, args, kwargs)
-        if op in VIEWS and args:
+        if op in VIEWS and is_view(op, args):
             result = followed(run, op, args, kwargs, result)
+        elif op is torch.broadcast_tensors:
+            return _as_views(args, result)
         elif type(result) is RaggedTensor:
-            _keep_order(op, found[0], result, kwargs)
             if has_links:
                 _keep_link(found[0], result)
+            if op in BROADCASTING and not is_reordered:
+                is_reordered = any(type(x) in _DENSE and not x.is_contiguous() for x in args)
+            if is_reordered and result is not found[0]:
+                result._strides = after_op(op, args, kwargs)
+        elif run is not _on_dense and isinstance(result, torch.Tensor | tuple):
+            result = _arranged(result, args, found, after_op(op, args, kwargs) if is_reordered else None)
         if type(result) is not RaggedTensor:
             _note_source(op, found, result)
         return result
@@ -135,12 +143,35 @@ def _write(run: Any, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return result
 
 
-def _keep_order(op: Op, first: Any, result: Any, kwargs: dict[str, Any]) -> None:
-    strides = getattr(first, "_strides", None) if type(first) is RaggedTensor else None
-    if strides is None or result is first or len(strides.order) != len(result._form.dims):
-        return
-    if (op in BROADCASTING or op in _KEEP_ORDER) and kwargs.get("memory_format") in (None, torch.preserve_format):
-        result._strides = without_gaps(strides)
+def _as_views(operands: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For `broadcast_tensors`, of whose results each is a view of another operand."""
+
+    def expanded(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+        def run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+            return torch.broadcast_tensors(args[0], result.detach())[0]
+
+        return followed(run, torch.Tensor.expand, (x, result.shape), {}, result)
+
+    return tuple(map(expanded, operands, results))
+
+
+def _arranged(result: Any, args: tuple[Any, ...], found: list[Any], strides: Strides | None) -> Any:
+    """Gives new results torch's order in memory. A rule leaves a dense one with the batch dim outermost."""
+    batch = next((x for x in found if type(x) is RaggedTensor), None)
+
+    def arranged(part: Any) -> Any:
+        if any(part is x for x in args):
+            return part
+        if type(part) is RaggedTensor and strides is not None:
+            part._strides = strides
+        if type(part) is not torch.Tensor or batch is None or (strides is None and part.is_contiguous()):
+            return part
+        rows = [dim for dim, size in enumerate(part.shape) if size == batch._form.layout.batch]
+        copy = laid_out(part, strides)
+        batch_dims.note(copy, Source.BATCH, max(rows, key=part.stride, default=None))
+        return copy
+
+    return result if isinstance(result, torch.Size) else mapped(arranged, result)
 
 
 def _keep_link(first: Any, result: Any) -> None:

@@ -3,13 +3,26 @@
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..torch_private import as_plain_tensors, storage_id, unobserved
-from .dispatch import Op
-from .form import BATCH, STATIC
-from .sizes import Length
+from .dispatch import BROADCASTING, Op, named
+from .form import BATCH, STATIC, inverse
+from .sizes import Each, Length
+from .stand_ins import Separate
 from .tensor import RaggedTensor
+
+# These can't be tried, since that would draw random numbers.
+_RANDOM = frozenset(named("dropout alpha_dropout rrelu bernoulli poisson normal rand_like randn_like randint_like"))
+# With the pointwise ops, those whose results need not be contiguous.
+_FOLLOW_OPERANDS = frozenset(
+    named("type float double half bfloat16 long int short char byte bool clone zeros_like ones_like empty_like")
+    + named("full_like einsum flip roll sort argsort normalize glu prelu mse_loss l1_loss pad cat concat")
+    + named("scaled_dot_product_attention batch_norm group_norm interpolate conv2d conv3d conv_transpose2d")
+    + named("max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d to type_as")
+    + [torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft]
+)
 
 
 class Strides(NamedTuple):
@@ -17,6 +30,7 @@ class Strides(NamedTuple):
 
     order: tuple[int, ...]  # the dims, from the outermost
     gaps: tuple[int, ...]  # those whose steps are not just the extent of the dim inside them
+    expanded: tuple[int, ...]  # those whose steps are 0
 
 
 class _Slice(NamedTuple):
@@ -25,6 +39,14 @@ class _Slice(NamedTuple):
     start: Any
     stop: Any
     step: Any
+
+
+class _Small(NamedTuple):
+    """An operand with no size above 2, which is enough to show the order of a result's dims."""
+
+    shape: tuple[int, ...]
+    strides: Strides | None
+    dtype: torch.dtype
 
 
 def typical_shape(x: torch.Tensor) -> tuple[int, ...]:
@@ -37,10 +59,53 @@ def typical_shape(x: torch.Tensor) -> tuple[int, ...]:
     return tuple([next(static) if k == STATIC else layout.batch if k == BATCH else layout.largest[k] for k in dims])
 
 
-@functools.cache
-def without_gaps(strides: Strides) -> Strides | None:
-    """For a new tensor that keeps its operand's order, as a pointwise op's result does."""
-    return None if strides.order == tuple(sorted(strides.order)) else Strides(strides.order, ())
+def after_op(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Strides | None:
+    """For the new tensors that `op(*args, **kwargs)` gives."""
+    if op in _RANDOM:
+        op, args, kwargs = torch.clone, args[:1], {}
+    elif op not in BROADCASTING and op not in _FOLLOW_OPERANDS:
+        return None
+    return _after_op(op, _small(args), _small(tuple(kwargs.items())) if kwargs else ())
+
+
+def laid_out(x: torch.Tensor, strides: Strides | None) -> torch.Tensor:
+    """A dense tensor with these strides, which is a copy unless it has them."""
+    if strides is None:
+        return x.contiguous()
+    return x.permute(strides.order).contiguous().permute(inverse(strides.order))
+
+
+def _small(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        x: Any = leaf._parts[0] if type(leaf) is Separate else leaf
+        with as_plain_tensors():
+            strides = x._strides if type(x) is RaggedTensor or getattr(x, "_link", None) else _of(x)
+            return _Small(tuple([min(size, 2) for size in typical_shape(x)]), strides, x.dtype)
+    if isinstance(leaf, tuple | list):
+        return tuple(map(_small, leaf))
+    if isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf.startswith("cuda")):
+        return "cpu"
+    return 0.5 if isinstance(leaf, float | Each | np.ndarray) else 2 if type(leaf) is Length else leaf
+
+
+def _made(tree: Any) -> Any:
+    if type(tree) is _Small:
+        like = _like(tree.shape, tree.strides)
+        return torch.ones(like.untyped_storage().size(), dtype=tree.dtype, device="cpu").as_strided(
+            like.shape, like.stride()
+        )
+    return tuple(map(_made, tree)) if type(tree) is tuple else tree
+
+
+@functools.lru_cache(maxsize=4096)
+def _after_op(op: Op, args: Any, keywords: Any) -> Strides | None:
+    try:
+        with unobserved():
+            result = op(*_made(args), **dict(_made(keywords)))
+    except (RuntimeError, IndexError, TypeError, ValueError):  # an argument does not fit sizes of 2
+        return None
+    first = result[0] if isinstance(result, tuple) else result
+    return _of(first) if isinstance(first, torch.Tensor) else None
 
 
 def after_view(op: Op, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Strides | None, ...]:
@@ -95,8 +160,9 @@ def _like(shape: tuple[int, ...], strides: Strides | None) -> torch.Tensor:
         return torch.empty(shape, device="meta")
     steps, extent = [0] * len(shape), 1
     for dim in reversed(strides.order):
-        steps[dim] = extent + (dim in strides.gaps)
-        extent = steps[dim] * max(shape[dim], 1)
+        if dim not in strides.expanded:
+            steps[dim] = extent + (dim in strides.gaps)
+            extent = steps[dim] * max(shape[dim], 1)
     return torch.empty_strided(shape, steps, device="meta")
 
 
@@ -104,9 +170,10 @@ def _of(like: torch.Tensor) -> Strides | None:
     if like.is_contiguous():
         return None
     order, gaps, extent = sorted(range(like.dim()), key=lambda dim: -like.stride(dim)), [], 1
+    expanded = [dim for dim in order if like.size(dim) > 1 and not like.stride(dim)]
     for dim in reversed(order):
-        if like.size(dim) > 1:
-            if like.stride(dim) != extent or not extent:
+        if like.size(dim) > 1 and dim not in expanded:
+            if like.stride(dim) != extent:
                 gaps.append(dim)
             extent = like.stride(dim) * like.size(dim)
-    return Strides(tuple(order), tuple(gaps))
+    return Strides(tuple(order), tuple(gaps), tuple(expanded))

@@ -18,11 +18,14 @@ _GETITEM = torch.Tensor.__getitem__
 _MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel")
 
 
+def is_view(op: Op, args: tuple[Any, ...]) -> bool:
+    """For an op in `VIEWS`."""
+    return bool(args) and isinstance(args[0], torch.Tensor) and (op is not _GETITEM or _is_basic(args[1]))
+
+
 def followed(run: Callable[..., Any], op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-    """`result` is `run(op, args, kwargs)`, for an op in `VIEWS`."""
+    """`result` is `run(op, args, kwargs)`, for a call that `is_view`."""
     base: Any = args[0]
-    if not isinstance(base, torch.Tensor) or (op is _GETITEM and not _is_basic(args[1])):
-        return result
     is_several = isinstance(result, tuple | list)
     parts = list(result) if is_several else [result]
     strides, copies = _strides(op, args, kwargs, parts)

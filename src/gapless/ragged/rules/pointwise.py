@@ -1,5 +1,7 @@
 """Ops that treat each element alone."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from ...kernels.dropout import dropout
 from ...torch_private import as_plain_tensors
 from ..align import align, expanded
 from ..dispatch import BROADCASTING, ELEMENTWISE, OPERATORS, Op, getters, mixes_items, name_of, named, rule
+from ..rearrange import make_static
 from ..sizes import Length, as_int
 from ..tensor import RaggedTensor, mark, marked, stored
 
@@ -50,9 +53,30 @@ BROADCASTING.update(ELEMENTWISE, _IN_PLACE, named("where"))
 
 @rule(*ELEMENTWISE)
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
-    form, aligned = align(name_of(op).strip("_"), (*args, *kwargs.values()))
+    form, aligned = align(name_of(op).strip("_"), _broadcastable((*args, *kwargs.values())))
     result = _on_values(op, aligned, args, kwargs)
     return result if result is NotImplemented else marked(result, form)
+
+
+def _broadcastable(operands: Sequence[Any]) -> Sequence[Any]:
+    """A ragged dim whose lengths are all 1, as in `x[:, :1]`, becomes static where it meets other lengths."""
+    forms = [x._form for x in operands if isinstance(x, RaggedTensor)]
+    if len(forms) < 2 or not any(1 in form.layout.longest for form in forms):
+        return operands
+    is_one: dict[int, list[bool]] = defaultdict(list)  # by dim, counted from the end
+    for layout, dims in forms:
+        for dim, axis in enumerate(dims, start=-len(dims)):
+            if axis >= 0:
+                is_one[dim].append(bool((layout.lengths(axis) == 1).all()))
+
+    def with_static_ones(x: Any) -> Any:
+        for dim in (dim for dim, found in is_one.items() if not all(found)):
+            size = x.size(dim) if isinstance(x, RaggedTensor) and x.dim() >= -dim else None
+            if isinstance(size, Length) and (size.each == 1).all():
+                x = make_static(x, dim + x.dim(), 1)
+        return x
+
+    return list(map(with_static_ones, operands))
 
 
 def _on_values(op: Op, aligned: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,7 +94,7 @@ def _on_values(op: Op, aligned: list[Any], args: tuple[Any, ...], kwargs: dict[s
 def in_place(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, RaggedTensor):
         raise mixes_items(op, "would write a ragged batch into a dense tensor. Write `a = a + x`, not `a += x`")
-    form, (_, *aligned) = align(name_of(op).strip("_"), (x, *args, *kwargs.values()))
+    form, (_, *aligned) = align(name_of(op).strip("_"), _broadcastable((x, *args, *kwargs.values())))
     if form != x._form:
         raise mixes_items(op, "would have to give its first operand more dims, which can't be done in place")
     return NotImplemented if _on_values(op, [x, *aligned], (x, *args), kwargs) is NotImplemented else x
@@ -136,8 +160,9 @@ def look_up(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @rule("broadcast_tensors")
 def broadcast_tensors(op: Op, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    form, _ = align("broadcast", tensors)
-    return tuple(mark(stored(x), form) for x in op(*(expanded("broadcast", x, form) for x in tensors)))
+    operands = _broadcastable(tensors)
+    form, _ = align("broadcast", operands)
+    return tuple(mark(stored(x), form) for x in op(*(expanded("broadcast", x, form) for x in operands)))
 
 
 @rule("prelu")
