@@ -199,12 +199,14 @@ def judge(trial, library, want_packed):
         yield WRONG if not right else PACKED if want_packed and _is_packed(trial, library, lengths) else LOOPED
 
 
-def outcomes(name, library, limit, count_calls=False):
+def outcomes(name, library, limit, count_calls=False, in_place=False):
     """How many trials of an op ended each way. Without `count_calls`, every right one counts as LOOPED."""
     found = Counter()
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         for trial in trials(OPS[name], limit):
+            if in_place:
+                trial = trial._replace(op=OPS[name].inplace_variant)
             # Counting calls is slow, so only a few trials spread over the samples get it.
             wanted = count_calls and not found[PACKED] and (found[LOOPED] < 4 or found[LOOPED] % 5 == 0)
             found.update(judge(trial, library, wanted))

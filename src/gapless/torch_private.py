@@ -115,9 +115,10 @@ def has_mode(kind: type) -> bool:
 
 
 def add_outermost_mode(mode: Any) -> None:
-    """Each `with` block removes the innermost mode when it ends, except that `torch.device` expects to be outermost."""
+    """Each `with` block removes the innermost mode when it ends. The default device expects to be outermost."""
     modes = _take_modes()
-    modes.insert(int(bool(modes) and isinstance(modes[0], _device.DeviceContext)), mode)
+    has_default_device = any(isinstance(x, _device.DeviceContext) and hasattr(x, "old_device") for x in modes[:1])
+    modes.insert(int(has_default_device), mode)
     for each in modes:
         torch._C._push_on_torch_function_stack(each)
 
@@ -209,7 +210,7 @@ def intercept_functions(on_apply: Callable[..., Any], on_save: Callable[..., Non
     save = context.save_for_backward
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return on_apply(super(base, cls).apply, cls, args, kwargs)  # type: ignore[misc]
+        return on_apply(super(base, cls).apply, cls, args, kwargs)
 
     def save_for_backward(ctx: Any, *tensors: Any) -> None:
         on_save(ctx, tensors)
@@ -233,6 +234,9 @@ def intercept_copying(kinds: tuple[type, ...], hook: Callable[..., torch.Tensor]
 
         @only_inlined
         def function(*args: Any, **kwargs: Any) -> torch.Tensor:
+            for keyword in ("data", "obj"):
+                if not args and isinstance(kwargs.get(keyword), kinds):
+                    args = (kwargs.pop(keyword),)
             if args and isinstance(args[0], kinds):
                 return hook(name, *args, **kwargs)
             return original(*args, **kwargs)
@@ -248,6 +252,22 @@ def intercept_copying(kinds: tuple[type, ...], hook: Callable[..., torch.Tensor]
         setattr(torch, name, wrapped(original))
         if builtin := torch.jit._builtins._find_builtin(original):
             torch.jit._builtins._register_builtin(getattr(torch, name), builtin)
+
+
+def intercept_constructors(check: Callable[[str, Any], None]) -> None:
+    """Has `torch.Tensor(x)` and `Variable(x)` call `check(name, x)`, which may raise."""
+    plain: Any = torch.Tensor
+    meta: Any = type(torch.autograd.Variable)
+
+    def initialise(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        if args and type(tensor) is torch.Tensor:
+            check("torch.Tensor", args[0])
+
+    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+        check("Variable", args[0] if args else kwargs.get("data"))
+        return type.__call__(cls, *args, **kwargs)
+
+    plain.__init__, meta.__call__ = only_inlined(initialise), only_inlined(construct)
 
 
 def without_storage(cls: type, like: torch.Tensor, device: torch.device) -> Any:

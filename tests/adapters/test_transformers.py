@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import gapless as gl
 from gapless.adapters.transformers import PackedForward
+from tests.oracle import assert_matches_items, randn
 from tests.small_models import SMALL, TEXTS, assert_same_gradients, assert_same_output, batch, pretrained, small, twins
 
 pytestmark = pytest.mark.slow
@@ -390,6 +391,38 @@ def test_resnet_50_gives_each_image_what_it_gives_alone():
     images = [torch.randn(3, *size) for size in ((64, 97), (130, 70), (81, 81))]
     expected = torch.cat([model(image[None]).logits for image in images])
     assert_close(model(gl.pack(images)).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "shapes", "options"),
+    [
+        ("facebook/dinov2-small", [(3, 112, 112), (3, 224, 224), (3, 98, 154)], {}),
+        pytest.param(
+            "google/vit-base-patch16-224",
+            [(3, 112, 112), (3, 224, 224), (3, 96, 160)],
+            {"interpolate_pos_encoding": True},
+            marks=pytest.mark.long,
+        ),
+        pytest.param("facebook/wav2vec2-base-960h", [(16000,), (9000,), (24000,)], {}, marks=pytest.mark.long),
+    ],
+)
+def test_a_pretrained_encoder_gives_each_size_its_own_answer(name, shapes, options):
+    model, items = pretrained(hf.AutoModel.from_pretrained, name), [torch.randn(shape) for shape in shapes]
+    found = model(gl.pack(items, (1, 2) if len(shapes[0]) == 3 else 0), **options).last_hidden_state
+    for ours, item in zip(found.unbind(), items, strict=True):
+        alone = model(item[None], **options).last_hidden_state[0]
+        assert ours.shape == alone.shape and (ours - alone).norm() < 1e-4 * alone.norm()
+
+
+def test_vit_takes_its_own_size_among_others():
+    model = hf.ViTModel(hf.ViTConfig(**SMALL, image_size=8, patch_size=2)).double()
+    assert_matches_items(
+        lambda images: model(images, interpolate_pos_encoding=True).last_hidden_state,
+        randn([(3, 8, 8), (3, 4, 16), (3, 6, 6)]),
+        ragged_dims=(1, 2),
+        parameters=model.parameters(),
+    )
 
 
 @pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("t5", "eager"), ("mamba", None)])

@@ -452,7 +452,8 @@ def made_from_a_size(p, n):
     table, double = p.dense([41, 41]), "dtype=torch.float64"
     vector = one(
         p, f"{table}[0][-{n}:]", f"{table}[:{n}, 1]", f"{table}[2:{n} + 2, 0]", f"torch.arange({n}, {double})",
-        f"torch.linspace(0, 1, {n}, {double})", f"torch.hann_window({n}, {double})", f"torch.full(({n},), {n}, {double})",
+        f"torch.linspace(0, 1, {n}, {double})", f"torch.hann_window({n}, {double})",
+        f"torch.full(({n},), {n}, {double})",
         f"F.interpolate({table}[None, :1], size={n}, mode='linear')[0, 0]", f"torch.arange({n}, 0, -1).double()",
         f"{table}[3][torch.arange({n})]", f"{table}.narrow(0, 1, {n})[:, 0]", f"{table}[0, :1].repeat({n})",
         f"torch.ones({n}, {n}, {double}).tril().sum({one(p, 0, 1)})", f"({table}[:{n}, :2] @ {table}[:2, :3])[:, 1]",
@@ -483,8 +484,8 @@ def with_a_size(p, x):
     last, pooled = f"{x}.movedim({dim}, -1)", f"{x}.sum({one(p, x.ragged, x.inner)})"
     rows = f"{x}.sum({x.inner})"
     number = one(
-        p, f"(1.0 / {n})", f"{n} ** -0.5", f"({n} / 2)", f"math.ceil({n} / 2)", f"{table}[{n} - 1, 0]", f"{vector}.sum()",
-        f"{vector}[-1]", f"torch.tensor({n})", f"{vector}.numel()", f"({n} * 0.5 + 1)", f"{matrix}.mean()",
+        p, f"(1.0 / {n})", f"{n} ** -0.5", f"({n} / 2)", f"math.ceil({n} / 2)", f"{table}[{n} - 1, 0]",
+        f"{vector}.sum()", f"{vector}[-1]", f"torch.tensor({n})", f"{vector}.numel()", f"({n} * 0.5 + 1)", f"{matrix}.mean()",
         f"round({n} * 0.7)", f"torch.tensor([{n}, 2.0]).double().prod()",
     )  # fmt: skip
     return "y = " + one(
@@ -493,7 +494,8 @@ def with_a_size(p, x):
         f"torch.add({x}, {x}, alpha=1 / {n})", f"torch.einsum('...t,ts->...s', {last}, {matrix})",
         f"F.linear({last}, {matrix})", f"torch.where({vector} > 0.313, {last}, 0.5)", f"{last} @ {vector}",
         f"torch.ones({b}, {n}).sum(1) * {rows}", f"{vector}.expand({b}, -1) * 1", f"{vector}[None].repeat({b}, 1)",
-        f"torch.full(({b},), {n}) + {rows}", f"{rows}[:, None].expand(-1, {n}) * {vector}", f"{rows}.new_ones({b}, {n}, 2)",
+        f"torch.full(({b},), {n}) + {rows}", f"{rows}[:, None].expand(-1, {n}) * {vector}",
+        f"{rows}.new_ones({b}, {n}, 2)",
         f"{last}[..., torch.arange({n}).flip(0)]", f"{last}.clone().add_({vector})", f"{rows}[:, None].repeat(1, {n})",
         f"torch.cat([{vector}.expand({b}, -1), {rows}[:, None]], 1)", f"torch.add({rows}, {rows}, alpha={n})",
         f"(torch.arange({n}) < {rows}[:, None] + 1.013).sum(1)", f"written({last}.clone(), ..., {vector})",

@@ -1,6 +1,5 @@
 import copy
 import io
-import math
 import pickle
 
 import pytest
@@ -128,33 +127,6 @@ def test_repr_shows_shape_lengths_and_values():
         )
     )
     assert "lengths=[1, 1, 1, 1, 1, 1, ...]" in repr(gl.pack([torch.zeros(1)] * 100))
-
-
-def test_a_ragged_size_is_the_longest_length_in_factories():
-    x = gl.pack(randn([2, 5, 3], 4))
-    B, T, C = x.size()
-    assert (B, T, C) == (3, 5, 4) and B * T == 10
-    made = [
-        torch.ones(T, T),
-        torch.zeros(T, T, dtype=torch.bool),
-        torch.randn(T, 5),
-        torch.full((T, T), 1.0),
-        torch.arange(T).expand(T, T),
-        torch.nn.Transformer.generate_square_subsequent_mask(T),
-    ]
-    assert all(type(dense) is torch.Tensor and dense.shape == (5, 5) for dense in made)
-    assert torch.equal(torch.ones(x.shape, dtype=x.dtype), torch.ones_like(x))
-    assert torch.ones(B).mul(T).tolist() == torch.mul(torch.ones(B), T).tolist() == [2, 5, 3]
-    assert torch.equal(x.values().view(B, T, C), x)
-
-
-@pytest.mark.parametrize(
-    "source", ["1 / T", "T * 0.5", "math.sqrt(T)", "x.sum() / T", "x.view(-1, 4) / T", "torch.arange(T) / T"]
-)
-def test_a_ragged_size_refuses_what_it_cannot_mean(source):
-    x = gl.pack(randn([2, 5, 3], 4))
-    with pytest.raises(ValueError, match=r"x\.lengths\(\)"):
-        eval(source, {"x": x, "T": x.size(1), "math": math, "torch": torch})
 
 
 def test_a_layout_first_used_in_inference_mode_still_trains():

@@ -1,7 +1,6 @@
 """`torch.load` gives a ragged batch whose sizes fit its values, or raises."""
 
 import io
-import math
 import warnings
 import zipfile
 
@@ -37,12 +36,12 @@ def saved(x):
 
 
 def assert_sound(x):
-    assert math.prod(x.shape) >= x.values().numel()
+    assert 0 <= x.occupancy <= 1
     if x.is_meta:
         return
     assert x.offsets()[-1] == len(x.values()) and (x.lengths() >= 0).all()
     assert "RaggedTensor" in repr(x)
-    if x.dtype == torch.float32 and x._form.batch_dim == 0 and 0 < math.prod(x.shape) < 1000:
+    if x.dtype == torch.float32 and x._form.batch_dim == 0 and 0 < x.numel() < 1000 * x.occupancy:
         torch.testing.assert_close(x.sum(1).unbind(), [item.sum(0) for item in x.unbind()], equal_nan=True)
 
 

@@ -131,7 +131,7 @@ def _with_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _write(run: Any, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = kwargs["out"] if kwargs.get("out") is not None else args[0] if args else next(iter(kwargs.values()))
-    targets = [x for x in leaves(given) if isinstance(x, torch.Tensor)]
+    targets: list[Any] = [x for x in leaves(given) if isinstance(x, torch.Tensor)]
     linked = [(x, x._link, x._link.version()) for x in targets if getattr(x, "_link", None) is not None]
     for x, link, _ in linked:
         link.require_writable(op, torch.is_grad_enabled() and x.requires_grad)

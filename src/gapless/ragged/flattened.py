@@ -1,4 +1,4 @@
-"""Dense tensors that remember their batch: `x[:, 0]`, which is a view, and `x.view(B * T, C)`, which can be viewed back."""
+"""Dense tensors that remember their batch: the view `x[:, 0]`, and `x.view(B * T, C)`, which can be viewed back."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -74,7 +74,8 @@ def flattened(values: torch.Tensor, layout: Layout, time_major: bool) -> torch.T
 
 def _on_rows(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    first, *others = [operand for operand in operands if isinstance(operand, Flattened)] or [None]
+    rows = [operand for operand in operands if isinstance(operand, Flattened)]
+    first = rows[0] if rows else None
     if first is not None:
         if (
             op in RESTORES_BATCH
@@ -83,7 +84,7 @@ def _on_rows(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ):
             x = mark(stored(first), Form.standard(first._layout, first.dim() - 1))
             return (x.transpose(0, 1) if first._time_major else x).reshape(sizes)
-        for other in others:
+        for other in rows[1:]:
             if other._layout.total == first._layout.total and name_of(op) not in ("cat", "concat"):
                 require_same_lengths(name_of(op).strip("_"), first._layout.counts, other._layout.counts)
         if op in RESTORES_BATCH and any(isinstance(n, Length) and not n.is_uniform for n in leaves((args, kwargs))):

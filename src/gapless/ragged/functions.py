@@ -102,7 +102,7 @@ def apply_function(apply: Callable[..., Any], function: Any, args: tuple[Any, ..
         return result
     is_tracked = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
     if is_tracked and any(
-        type(x) is Separate and (x.requires_grad or x.is_floating_point() and any(x is y for y in outputs))
+        type(x) is Separate and (x.requires_grad or (x.is_floating_point() and any(x is y for y in outputs)))
         for x in (*args, *outputs)
     ):
         raise mixes_items(function.__name__, "can't differentiate a tensor that was made from a ragged size")
@@ -114,7 +114,8 @@ def apply_function(apply: Callable[..., Any], function: Any, args: tuple[Any, ..
     nodes = (x.grad_fn for x in outputs if isinstance(x, torch.Tensor) and not isinstance(x, Separate))
     node: Any = next((node for node in nodes if getattr(node, "_forward_cls", None) is function), None)
     if node is not None and is_tracked:
-        node.__class__ = _ragged_node(type(node))
+        kind: type = type(node)
+        node.__class__ = _ragged_node(kind)
         node._outputs = list(map(_dress_of, outputs))
         node._input_forms = [x._form if type(x) is RaggedTensor else None for x in args]
         node._tensor_forms = [getattr(x, "_form", None) for x in args if isinstance(x, torch.Tensor)]
@@ -122,6 +123,6 @@ def apply_function(apply: Callable[..., Any], function: Any, args: tuple[Any, ..
 
 
 def note_saved(ctx: Any, tensors: tuple[Any, ...]) -> None:
-    """Every `save_for_backward` comes here. An output, and anything under checkpointing, comes back as a plain tensor."""
+    """Every `save_for_backward` comes here. torch gives back outputs, and all under checkpointing, as plain tensors."""
     if not OURS.isdisjoint(map(type, tensors)):
         ctx._saved = list(map(_dress_of, tensors))

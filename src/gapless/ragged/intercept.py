@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 
-from ..torch_private import intercept_copying, intercept_functions, intercept_scripts, intercept_transforms
+from ..torch_private import (
+    intercept_constructors,
+    intercept_copying,
+    intercept_functions,
+    intercept_scripts,
+    intercept_transforms,
+)
 from .dispatch import mixes_items
 from .entry import OURS, enter
 from .functions import apply_function, note_saved
@@ -46,6 +52,11 @@ def _copy(name: str, x: torch.Tensor, dtype: Any = None, device: Any = None, **o
     return x.requires_grad_() if options.get("requires_grad") else x
 
 
+def _refuse_to_construct(name: str, x: Any) -> None:
+    if isinstance(x, RaggedTensor):
+        raise TypeError(f"{name}(x) would drop the lengths of a ragged batch. Use x itself, or x.detach().")
+
+
 @functools.cache
 def intercept() -> None:
     """Runs when the first ragged batch is made, so that importing gapless changes nothing in torch."""
@@ -53,3 +64,4 @@ def intercept() -> None:
     intercept_functions(apply_function, note_saved)
     intercept_scripts(_script)
     intercept_copying(tuple(OURS), _copy)
+    intercept_constructors(_refuse_to_construct)

@@ -35,7 +35,8 @@ class Link:
         """`take(base)` gives the view, and `copy` is its plain storage."""
         self._base, self._take, self._copy = base, take, copy
         self._parent: Link | None = getattr(base, "_link", None)
-        self._is_tracked, self._places = torch.is_grad_enabled(), None
+        self._is_tracked = torch.is_grad_enabled()
+        self._places: Any = None  # of the copy's elements in the base, found at the first write
         self._writes = _writes.setdefault(storage_id(self._memory()), _Writes())
         self._seen = self._changes()
 

@@ -23,6 +23,8 @@ from .watch import Watch, watch
 
 # These compare sizes only to choose a shortcut or to size a mask, and what suits the longest item suits all.
 _ASK_FOR_THE_LONGEST = ("torch.nn.modules.transformer", "transformers.masking_utils", "transformers.integrations.sdpa")
+# How ViT and its kin skip resizing their position table. Resizing it to its own size would change nothing.
+_SKIPS_A_RESIZE = "is_tracing() and num_patches == num_positions and height == width:"
 _PASSING_ON = ("gapless.ragged", "torch.overrides", "torch._tensor")
 
 
@@ -36,6 +38,11 @@ def caller() -> FrameType:
 
 def asks_for_the_longest(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(_ASK_FOR_THE_LONGEST)
+
+
+def _skips_a_resize(frame: FrameType) -> bool:
+    is_known = str(frame.f_globals.get("__name__")).startswith("transformers.models.")
+    return is_known and linecache.getline(frame.f_code.co_filename, frame.f_lineno).rstrip().endswith(_SKIPS_A_RESIZE)
 
 
 def disagreement(what: str, kind: type[Exception] = ValueError) -> Exception:
@@ -66,7 +73,7 @@ class Number:
     __copy__ = __deepcopy__
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
@@ -99,7 +106,7 @@ class Number:
         return number(each, self.inner.origin, self.watch)
 
 
-class Even(Number, int):  # type: ignore[misc]
+class Even(Number, int):
     """All items have this size. It still makes `torch.zeros(x.shape)` ragged."""
 
 
@@ -129,7 +136,7 @@ class Uneven(Number):
         return f"<={self.each.max():{spec}}"
 
 
-class UnevenInt(Uneven, torch.SymInt):  # type: ignore[misc]
+class UnevenInt(Uneven, torch.SymInt):
     __index__ = Uneven.__int__
 
     @property  # type: ignore[misc]
@@ -139,7 +146,7 @@ class UnevenInt(Uneven, torch.SymInt):  # type: ignore[misc]
         return int
 
 
-class UnevenFloat(Uneven, torch.SymFloat):  # type: ignore[misc]
+class UnevenFloat(Uneven, torch.SymFloat):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         abandon_compilation()
@@ -230,6 +237,8 @@ def _comparison(op: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         is_shape = op in (operator.eq, operator.ne) and type(other) is int and is_comparing_shapes(frame)
         if is_shape or asks_for_the_longest(frame):
             return bool(op(self.each.max(), np.max(values)))
+        if _skips_a_resize(frame):
+            return False
         raise disagreement(f"{_described(self.each)} is compared with {other}, and the items disagree")
 
     return method

@@ -19,8 +19,8 @@ _INDEXING = frozenset(named("__getitem__ __setitem__ index_put index_put_"))
 _GIVE_A_ROW = frozenset(named("argmax argmin"))
 
 
-def require_meaningful_rows(op: Op, args: Any, kwargs: dict[str, Any], flattened: type, derived: Any) -> None:
-    """Row numbers must have one of the types `derived`, name all rows alike, or be the same with and without padding."""
+def require_meaningful_rows(op: Op, args: Any, kwargs: dict[str, Any], flattened: Any, derived: Any) -> None:
+    """Row numbers must be of a type in `derived`, name all rows alike, or be the same with and without padding."""
     x, index = _picked_rows(op, args, kwargs)
     if type(x) is not flattened or index is None or isinstance(index, derived):
         return
@@ -32,7 +32,7 @@ def require_meaningful_rows(op: Op, args: Any, kwargs: dict[str, Any], flattened
         return
     if _rows_before_padding(layout, x._time_major) == layout.batch * layout.longest[0]:
         return
-    if 0 <= rows.min() and len(set(np.bincount(rows, minlength=layout.total).tolist())) == 1:
+    if rows.min() >= 0 and len(set(np.bincount(rows, minlength=layout.total).tolist())) == 1:
         return
     raise ValueError(
         f"{name_of(op).strip('_')} uses row numbers of a flattened ragged batch, which has no rows for padding.\n"

@@ -169,7 +169,8 @@ def _like(shape: tuple[int, ...], strides: Strides | None) -> torch.Tensor:
 def _of(like: torch.Tensor) -> Strides | None:
     if like.is_contiguous():
         return None
-    order, gaps, extent = sorted(range(like.dim()), key=lambda dim: -like.stride(dim)), [], 1
+    steps, gaps, extent = like.stride(), [], 1
+    order = sorted(range(like.dim()), key=lambda dim: -steps[dim])
     expanded = [dim for dim in order if like.size(dim) > 1 and not like.stride(dim)]
     for dim in reversed(order):
         if like.size(dim) > 1 and dim not in expanded:

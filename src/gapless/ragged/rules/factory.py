@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from ..dispatch import Op, name_of, named, rule
 from ..form import STATIC, Form
 from ..sizes import SIZE_RULES, BatchSize, Length, as_int, sizes_from, varies

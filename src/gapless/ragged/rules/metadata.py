@@ -23,7 +23,7 @@ _ATTRIBUTES = (
 )
 _QUESTIONS = (
     "is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_shared element_size "
-    "get_device has_names record_stream result_type __dir__"
+    "get_device has_names record_stream result_type __dir__ __dlpack_device__"
 )
 ABOUT_THE_TENSOR = frozenset(
     getters(_ATTRIBUTES + " grad")

@@ -63,6 +63,8 @@ def _broadcastable(operands: Sequence[Any]) -> Sequence[Any]:
     forms = [x._form for x in operands if isinstance(x, RaggedTensor)]
     if len(forms) < 2 or not any(1 in form.layout.longest for form in forms):
         return operands
+    if len({form.layout.batch for form in forms}) > 1:
+        return operands
     is_one: dict[int, list[bool]] = defaultdict(list)  # by dim, counted from the end
     for layout, dims in forms:
         for dim, axis in enumerate(dims, start=-len(dims)):

@@ -1,0 +1,161 @@
+"""A ragged size stands for each item's own, and never passes for the longest."""
+
+import gc
+import math
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from torch import nn
+from torch.testing import assert_close
+
+import gapless as gl
+from gapless.ragged.stand_ins import Prefix
+from gapless.ragged.watch import SizeMode
+from gapless.torch_private import has_mode
+from tests.oracle import assert_matches_items, lengths, randn, run_python
+
+NAMES = {"torch": torch, "F": F, "math": math}
+EACH_ITEMS_OWN = """
+x.sum(1) * (1.0 / T), x.sum(1) * T**-0.5, x * (T * 0.5), x.sum(1) / torch.tensor(T)
+x + table[-T:], x + table[T - 1], x + table[1 : T + 1].flip(0), x + table[: 2 * T : 2]
+x * table[:T].softmax(0), x - table[:T].mean(0), x @ table[:T].T, x * table[:T].sum()
+x * torch.arange(T).flip(0)[:, None], x * (torch.arange(T) / T)[:, None], x[:, torch.arange(T).flip(0)]
+x * torch.linspace(0, 1, T)[:, None], x * torch.hann_window(T)[:, None]
+torch.ones(B, T).sum(1), torch.full((B,), T), torch.zeros(B, T, 2), torch.arange(T).expand(B, -1) * 1
+x + F.interpolate(table.T[None], size=T, mode="linear").mT
+x + F.interpolate(table[None, None], size=(T, 4), mode="bicubic")[0]
+torch.add(x.sum(1), x.mean(1), alpha=T), torch.eye(T, dtype=x.dtype).flip(0) @ x
+torch.ones(T, T, dtype=x.dtype).tril() @ x, x * torch.ones(T, T).tril().mean(1, keepdim=True)
+x * math.ceil(T / 2), x * math.prod(x.shape[1:]), x * (2 if T > 0 else 3), x * min(T, 99)
+"""
+
+
+@pytest.mark.filterwarnings("ignore::gapless.SlowPathWarning")
+@pytest.mark.parametrize("source", EACH_ITEMS_OWN.strip().splitlines())
+@settings(max_examples=6)
+@given(sizes=lengths(shortest=1))
+def test_a_size_gives_each_item_its_own_answer(source, sizes):
+    table = torch.randn(20, 4, dtype=torch.float64, requires_grad=True)
+
+    def fn(x):
+        return eval(source, {**NAMES, "x": x, "table": table, "B": x.size(0), "T": x.size(1)})
+
+    assert_matches_items(fn, randn(sizes, 4), parameters=[table])
+
+
+ONE_NUMBER = ["1 if T > 3 else 0", "list(range(T))", "min(T, 4)", "math.log(T)", "int(T)", "[0] * T", "float(T)"]
+
+
+@pytest.mark.parametrize("source", [*ONE_NUMBER, "x.shape.numel()", "torch.arange(T).tolist()", "len(table[:T])"])
+def test_one_number_is_refused_if_the_items_disagree(source):
+    x = gl.pack(randn([2, 5, 3], 4))
+    with pytest.raises(ValueError, match=r"x\.max_length"):
+        eval(source, {**NAMES, "x": x, "T": x.size(1), "table": torch.ones(9)})
+
+
+@pytest.mark.parametrize("source", ONE_NUMBER)
+def test_one_number_is_given_if_the_items_agree(source):
+    assert eval(source, {**NAMES, "T": gl.pack(randn([5, 5], 4)).size(1)}) == eval(source, {**NAMES, "T": 5})
+
+
+def test_a_refusal_names_the_line():
+    x = gl.pack(randn([2, 5], 4))
+    with pytest.raises(ValueError, match=r"from 2 to 5 .*test_sizes.py:\d+: steps = range\(x.size\(1\)\)"):
+        steps = range(x.size(1))
+        assert not steps
+
+
+@pytest.mark.parametrize("source", ["x.sum() / T", "x.view(-1, 4) / T"])
+def test_a_size_with_no_items_to_meet_is_refused(source):
+    x = gl.pack(randn([2, 5, 3], 4))
+    with pytest.raises(ValueError, match=r"x\.lengths\(\)"):
+        eval(source, {"x": x, "T": x.size(1)})
+
+
+def test_max_length_is_a_plain_int():
+    x = gl.pack(randn([2, 5, 3], 4))
+    assert type(x.max_length) is int and x.max_length == 5 and x.size(0) * x.size(1) == 10
+    assert gl.pack(randn([(2, 7), (5, 1)])).max_length == 7
+
+
+def test_positions_and_causal_masks_are_one_tensor_for_all_items():
+    T, places = gl.pack(randn([2, 5, 3], 4)).size(1), nn.Embedding(9, 4)
+    made = [
+        places(torch.arange(T)),
+        places.weight[None, :T] * 2,
+        torch.ones(T, T, dtype=torch.bool).tril().triu(-2),
+        nn.Transformer.generate_square_subsequent_mask(T),
+        torch.outer(torch.arange(T), torch.rand(2).long()).cos(),
+    ]
+    assert all(type(dense) is Prefix for dense in made)
+
+
+def test_a_dense_tensor_that_all_items_share_is_not_written_with_a_size():
+    table, T = torch.zeros(9), gl.pack(randn([2, 5], 4)).size(1)
+    with pytest.raises(ValueError, match="all of them share"):
+        table[:T] = 1
+    with pytest.raises(ValueError, match="all of them share"):
+        table[:T].add_(1)
+    assert not table.any()
+
+
+def test_other_ops_are_watched_only_while_a_size_is_held():
+    gc.collect()
+    x = gl.pack(randn([2, 5], 4))
+    x.sum(1), torch.ones(1)
+    assert not has_mode(SizeMode)
+    with torch.device("meta"):
+        size = x.size(1)
+    assert has_mode(SizeMode) and torch.ones(2, size).sum() is not None
+    assert torch.empty(1).is_cpu
+    del size
+    torch.set_default_device("cpu")
+    size = x.size(1)
+    torch.set_default_device(None)
+    del size
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_size_on_another_thread_is_right_or_refused():
+    x, found = gl.pack(randn([2, 5], 4)), []
+    size, table = x.size(1), torch.randn(9, 4, dtype=torch.float64)
+
+    def use():
+        found.append(x * size)
+        with pytest.raises(ValueError, match="ragged size"):
+            table[:size]
+        found.append(x + table[-x.size(1) :])
+
+    thread = threading.Thread(target=use)
+    thread.start()
+    thread.join()
+    assert_close(found[0].unbind(), tuple(item * len(item) for item in x))
+    assert_close(found[1].unbind(), tuple(item + table[-len(item) :] for item in x))
+
+
+@pytest.mark.slow
+def test_torch_is_changed_only_by_the_first_batch_and_works_after_it():
+    run_python("""
+import torch
+stock = torch.tensor, torch.autograd.Function.apply.__func__
+import gapless as gl
+assert stock == (torch.tensor, torch.autograd.Function.apply.__func__)
+size = gl.pack([torch.ones(2), torch.ones(3)]).size(1)
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+def f(x):
+    return Double.apply(x) + torch.tensor([1.0]) + torch.as_tensor(x) + torch.Tensor([0])
+
+for held in (size, None):
+    size = None
+    assert torch.compile(f, backend="aot_eager", fullgraph=True)(torch.ones(1, requires_grad=True)) == 4
+    assert torch.jit.CompilationUnit("def f(): return torch.tensor([2])\\n").f() == 2
+    with torch.device("meta"):
+        assert torch.tensor([1]).is_meta and torch.as_tensor([1]).is_meta
+""")
