@@ -485,8 +485,8 @@ def with_a_size(p, x):
     rows = f"{x}.sum({x.inner})"
     number = one(
         p, f"(1.0 / {n})", f"{n} ** -0.5", f"({n} / 2)", f"math.ceil({n} / 2)", f"{table}[{n} - 1, 0]",
-        f"{vector}.sum()", f"{vector}[-1]", f"torch.tensor({n})", f"{vector}.numel()", f"({n} * 0.5 + 1)", f"{matrix}.mean()",
-        f"round({n} * 0.7)", f"torch.tensor([{n}, 2.0]).double().prod()",
+        f"{vector}.sum()", f"{vector}[-1]", f"torch.tensor({n})", f"{vector}.numel()", f"({n} * 0.5 + 1)",
+        f"{matrix}.mean()", f"round({n} * 0.7)", f"torch.tensor([{n}, 2.0]).double().prod()",
     )  # fmt: skip
     return "y = " + one(
         p, f"{last} + {vector}", f"{vector} * {last}", f"{last}[..., None] * {matrix}", f"{last} @ {matrix}",
