@@ -70,7 +70,7 @@ def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     was_inside, state.is_inside = state.is_inside, True
     try:
         if has_sizes:
-            args, kwargs = mapped(for_a_rule, args), mapped(for_a_rule, kwargs)
+            args, kwargs = mapped(for_a_rule, args), mapped(for_a_rule, kwargs) if kwargs else kwargs
             run = _with_sizes
         if was_inside:
             return run(op, args, kwargs)
@@ -114,7 +114,7 @@ def _with_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0].to(args[1].device, args[1].dtype, *args[2:], **kwargs)
     if op in _MAKE_NEW and type(args[0]) in OURS:
         args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
-    operands = list(leaves((args, kwargs)))
+    operands = leaves((args, kwargs))
     kinds = set(map(type, operands))
     if RaggedTensor in kinds and not (isinstance(args[0], StandIn) and name_of(op).endswith("_as")):
         return (
@@ -126,7 +126,7 @@ def _with_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
     if not kinds.isdisjoint((Flattened, RowNumbers)) and (varies(*operands) or kinds & {Prefix, Separate, Each}):
         raise disagreement(f"{name_of(op).strip('_')} got a ragged size and the flattened rows of all items")
-    return on_sizes(op, args, kwargs)
+    return on_sizes(op, args, kwargs, operands)
 
 
 def _write(run: Any, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -205,9 +205,9 @@ def under_mode(op: Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """Every op comes here while the program holds a ragged size."""
     if types == (RaggedTensor,):
         return RaggedTensor.__torch_function__(op, types, args, kwargs)
-    found: list[Any] = []
-    _gather((*args, *kwargs.values()) if kwargs else args, found)
-    if found and not NUMBERS.isdisjoint(map(type, found)):
+    operands = args if not kwargs and _SIMPLE.issuperset(map(type, args)) else leaves((args, kwargs))
+    kinds = set(map(type, operands))
+    if not kinds.isdisjoint(NUMBERS):
         result = enter(op, args, kwargs)
     elif op in ENGINE and _DENSE.issuperset(types):
         with as_the_program():
@@ -215,11 +215,10 @@ def under_mode(op: Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     else:
         result = op(*args, **kwargs)
     if type(result) is torch.Tensor or type(result) is View:
-        operands = list(leaves((args, kwargs)))
-        if BatchSize in map(type, operands):
+        if BatchSize in kinds:
             batch_dims.note(result, Source.BATCH)
         elif op in _CONSTANT:
             batch_dims.note(result, Source.SHARED)
         elif batch_dims.source_of(result) is None:
-            batch_dims.pass_on([x for x in operands if isinstance(x, torch.Tensor)], result, op in BROADCASTING)
+            batch_dims.pass_on([x for x in operands if issubclass(type(x), torch.Tensor)], result, op in BROADCASTING)
     return result

@@ -29,14 +29,16 @@ def with_stand_ins(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if op in _MASK_PLACES:
         args = tuple(_longest(x) if n == _MASK_PLACES[op] else x for n, x in enumerate(args))
         kwargs = {name: _longest(x) if name.endswith("_mask") else x for name, x in kwargs.items()}
-    operands = list(leaves((args, kwargs)))
+    elif op in BROADCASTING and len(args) == 2 and _has_the_same_lengths(*args):
+        args = args[0], stored(args[1])
+    operands = leaves((args, kwargs))
     batch = next(x for x in operands if isinstance(x, RaggedTensor))
     if not any(isinstance(x, StandIn | Each) for x in operands):
         return op(*args, **kwargs)
     if is_write(op, kwargs) and not isinstance(args[0], RaggedTensor):
         raise mixes_items(op, "would write a ragged batch into a dense tensor. Write `a = a + x`, not `a += x`")
     if op is torch.einsum:
-        return _einsum(args[0], list(leaves(args[1:])))
+        return _einsum(args[0], leaves(args[1:]))
     if op is F.linear and len(args) > 1 and args[1].dim() == 2:
         product, bias = with_stand_ins(torch.matmul, (args[0], args[1].mT), {}), [*args[2:], kwargs.get("bias")][0]
         return product if bias is None else with_stand_ins(torch.add, (product, bias), {})
@@ -52,6 +54,16 @@ def with_stand_ins(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return leaf.as_operand(batch, -batch_dim, 0) if isinstance(leaf, Each) else leaf
 
     return op(*mapped(operand, args), **mapped(operand, kwargs))
+
+
+def _has_the_same_lengths(x: Any, other: Any) -> bool:
+    """As in `x + table[:T]`, where reading the longest by position gives each item its own."""
+    if type(x) is not RaggedTensor or type(other) is not Prefix:
+        return False
+    (layout, dims), rank = x._form, other.dim()
+    axes = [dims[dim - rank] if rank - dim <= len(dims) else BATCH for dim in other._lengths]
+    pairs = zip(axes, other._lengths.values(), strict=True)
+    return all(axis >= 0 and each.tobytes() == layout.lengths(axis).tobytes() for axis, each in pairs)
 
 
 def _longest(mask: Any) -> Any:

@@ -45,7 +45,7 @@ def _longest(leaf: Any) -> Any:
 
 
 def _run(op: Op, *args: Any, **kwargs: Any) -> Any:
-    return op(*mapped(_longest, args), **mapped(_longest, kwargs))
+    return op(*mapped(_longest, args), **mapped(_longest, kwargs)) if kwargs else op(*mapped(_longest, args))
 
 
 def _has(kind: Any, *arguments: Any) -> bool:
@@ -73,7 +73,7 @@ def count_up(op: Op, *args: Any, **kwargs: Any) -> Result:
         return None
     if step < 1 or stop.each.min() < start:
         return None
-    return _run(op, *args, **kwargs), {0: -((start - stop.each) // step)}
+    return _run(op, *args, **kwargs), {0: stop.each if (start, step) == (0, 1) else -((start - stop.each) // step)}
 
 
 @rule("zeros ones empty rand randn full new_zeros new_ones new_empty new_full")
@@ -151,7 +151,7 @@ def multiply(op: Op, a: Any, b: Any) -> Result:
 
 @rule(torch.einsum)
 def contract(op: Op, equation: str, *operands: Any) -> Result:
-    tensors = list(leaves(operands))
+    tensors = leaves(operands)
     terms, wanted = letters_of(equation, [x.dim() for x in tensors])
     pairs = zip(terms, tensors, strict=True)
     letters = _merged([(term[dim], each) for term, x in pairs for dim, each in lengths_of(x).items()])
@@ -241,6 +241,9 @@ def _indexed(x: Any, given: Any) -> tuple[tuple[Any, ...], Lengths] | None:
     sizes, lengths, result_dim = iter(x.shape), {}, 0
     for n, entry in enumerate(entries):
         size = 1 if entry is None else next(sizes)
+        if entry is None or (type(size) is int and type(entry) is slice and not _has(Length | torch.Tensor, entry)):
+            result_dim += 1
+            continue
         each = size.each if isinstance(size, Length) else np.array([size])
         if isinstance(entry, slice):
             if _has(Length | torch.Tensor, entry.start, entry.step) or isinstance(entry.stop, torch.Tensor):
@@ -249,8 +252,12 @@ def _indexed(x: Any, given: Any) -> tuple[tuple[Any, ...], Lengths] | None:
             if step < 1 or (start < 0 and len(each) > 1):
                 return None
             start = start if start >= 0 else max(start + size, 0)
-            stop = each if stop is None else np.clip(np.where(stop < 0, stop + each, stop), 0, each)
-            counts = np.maximum(-((start - stop) // step), 0)
+            if stop is None:
+                stop = each
+            elif np.min(stop) < 0:
+                stop = np.maximum(np.where(stop < 0, stop + each, stop), 0)
+            stop = np.minimum(stop, each)
+            counts = stop if (start, step) == (0, 1) else np.maximum(-((start - stop) // step), 0)
             entries[n] = slice(start, int(stop.max()), entry.step)
             if (counts != counts[0]).any():
                 lengths[result_dim] = counts
@@ -259,7 +266,7 @@ def _indexed(x: Any, given: Any) -> tuple[tuple[Any, ...], Lengths] | None:
             entries[n], result_dim = _longest(entry), result_dim + entry.dim() - 1
         elif type(entry) is int and (len(each) == 1 or 0 <= entry < each.min()):
             continue
-        elif entry is not None:
+        else:
             return None
         result_dim += 1
     return tuple(entries), lengths

@@ -23,36 +23,44 @@ from .trees import leaves, mapped
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 _TAKE_SIZES = frozenset(named("expand broadcast_to repeat view reshape"))
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
-_LIKE_ANOTHER = {"view_as": "view", "reshape_as": "reshape", "expand_as": "expand"}
+_LIKE_ANOTHER = {
+    getattr(torch.Tensor, f"{name}_as"): getattr(torch.Tensor, name) for name in ("view", "reshape", "expand")
+}
+_UNEVEN = {Prefix, Separate, Each, Length}
 
 
-def on_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if name_of(op) in _LIKE_ANOTHER and len(args) == 2:
-        op, args = getattr(torch.Tensor, _LIKE_ANOTHER[name_of(op)]), (args[0], args[1].shape)
-    if not any(isinstance(leaf, StandIn | Each) for leaf in leaves((args, kwargs))):
+def on_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Any]) -> Any:
+    """`operands` are the leaves of the arguments."""
+    if op in _LIKE_ANOTHER and len(args) == 2:
+        op, args = _LIKE_ANOTHER[op], (args[0], args[1].shape)
+        operands = leaves((args, kwargs))
+    if {Prefix, Separate, Each}.isdisjoint(map(type, operands)):
         if op in SIZE_RULES and (result := SIZE_RULES[op](op, *args, **kwargs)) is not NotImplemented:
             return result
     elif op in ABOUT_THE_TENSOR and args and isinstance(args[0], StandIn):
         return _about_itself(op, args, kwargs)
-    args, kwargs = call = mapped(
-        lambda leaf: int(leaf) if type(leaf) is Length and leaf.is_uniform else leaf, (args, kwargs)
-    )
-    uneven = [leaf for leaf in leaves(call) if isinstance(leaf, StandIn | Each | Length)]
+    if any(map(_is_even, operands)):
+        args, kwargs = mapped(lambda leaf: int(leaf) if _is_even(leaf) else leaf, (args, kwargs))
+    call, uneven = (args, kwargs), [leaf for leaf in operands if type(leaf) in _UNEVEN and not _is_even(leaf)]
     if not uneven:
         return op(*mapped(as_int, args), **mapped(as_int, kwargs))
     count, origin = _items_of(op, uneven)
     if kwargs.get("out") is not None:
         raise disagreement(f"{name_of(op)} would give each item its own result, which out= can't hold")
-    dense = [leaf for leaf in leaves(call) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, StandIn)]
+    dense = [leaf for leaf in operands if type(leaf) not in _UNEVEN and isinstance(leaf, torch.Tensor)]
     rows = {id(x): dim for x in dense if (dim := batch_dim_of(op, x, count, origin)) is not None}
     if op in BROADCASTING and not rows and not any(isinstance(x, StandIn) and x._lengths for x in uneven):
         rows = _likely_rows(op, dense, uneven, count, origin)
-    has_batch_size = any(type(leaf) is BatchSize and leaf == count for leaf in leaves(call))
+    batch_sizes = [leaf for leaf in operands if type(leaf) is BatchSize]
     if rows and op in BROADCASTING and (result := _broadcast(op, call, dense, rows, count)) is not NotImplemented:
         return result
-    if rows or (has_batch_size and op not in BROADCASTING):
+    if rows or (count in batch_sizes and op not in BROADCASTING):
         return _with_batch_dim(op, call, rows, count, origin)
-    return _with_no_batch_dim(op, mapped(_without_batch_size, call), count, origin)
+    return _with_no_batch_dim(op, mapped(_without_batch_size, call) if batch_sizes else call, count, origin)
+
+
+def _is_even(leaf: Any) -> bool:
+    return type(leaf) is Length and leaf.is_uniform
 
 
 def _without_batch_size(leaf: Any) -> Any:
@@ -192,7 +200,7 @@ def _with_no_batch_dim(op: Op, call: Call, count: int, origin: Origin) -> Any:
         return None if results[0] is None else first
     shared = [x for x in tensors if not isinstance(x, Separate) or x._is_borrowed]
     borrowed = {storage_id(part) for x in shared for part in parts.get(id(x), [x])}
-    if len({len(list(leaves(result))) for result in results}) > 1:
+    if len({len(leaves(result)) for result in results}) > 1:
         raise disagreement(f"{name_of(op).strip('_')} gives the items different numbers of results")
     columns = iter(zip(*map(leaves, results), strict=True))
     return mapped(lambda _: _collected(op, next(columns), origin, borrowed), results[0])
@@ -212,7 +220,7 @@ def _collected(op: Op, parts: Sequence[Any], origin: Origin, borrowed: set[int])
 
 def _by_prefix_rule(op: Op, call: Call, origin: Origin) -> tuple[Any] | None:
     args, kwargs = call
-    if op not in PREFIX_RULES or not args or any(isinstance(leaf, Separate | Each) for leaf in leaves(call)):
+    if op not in PREFIX_RULES or not args or not {Separate, Each}.isdisjoint(map(type, leaves(call))):
         return None
     first, writes = args[0], is_write(op, kwargs)
     if writes and op in BROADCASTING and not all(_fits_in(first, other) for other in leaves(call)):
@@ -220,12 +228,13 @@ def _by_prefix_rule(op: Op, call: Call, origin: Origin) -> tuple[Any] | None:
     found = PREFIX_RULES[op](op, *args, **kwargs)
     if found is None:
         return None
-    result, lengths = found[0], {dim: each for dim, each in found[1].items() if (each != each[0]).any()}
+    result, sizes = found[0], {dim: each.tolist() for dim, each in found[1].items()}
+    lengths = {dim: found[1][dim] for dim, each in sizes.items() if min(each) != max(each)}
     if writes:
         return (None if result is None else first,)
     if not isinstance(result, torch.Tensor):
         return (result,)
-    if any(result.size(dim) != each.max() for dim, each in found[1].items()):
+    if any(result.size(dim) != max(each) for dim, each in sizes.items()):
         return None
     if not isinstance(first, torch.Tensor) or storage_id(result) != storage_id(first):
         return (prefix(result, lengths, origin, False) if lengths else result,)

@@ -15,12 +15,12 @@ from ..sizes import Length, varies
 from ..tensor import RaggedTensor, mark, marked, stored
 from ..trees import leaves, mapped
 
-_PER_ITEM = (RaggedTensor, Length)
+_PER_ITEM = {RaggedTensor, Length}
 
 
 def on_tail(op: Op, x: torch.Tensor, tail: int, *args: Any, **kwargs: Any) -> Any:
     """Runs an op that reads the last `tail` dims of its first operand, and may replace them with others."""
-    if not isinstance(x, RaggedTensor) or any(isinstance(a, _PER_ITEM) for a in (*args, *kwargs.values())):
+    if type(x) is not RaggedTensor or not _PER_ITEM.isdisjoint(map(type, (*args, *kwargs.values()))):
         return NotImplemented
     form = x._form
     if form.static_tail < tail:
@@ -29,6 +29,8 @@ def on_tail(op: Op, x: torch.Tensor, tail: int, *args: Any, **kwargs: Any) -> An
         return NotImplemented
     with as_plain_tensors():
         result, rank = op(x, *args, **kwargs), x.dim()
+    if type(result) is torch.Tensor and result.dim() == rank:
+        return mark(result, form)
     return mapped(lambda part: mark(part, _with_tail(form, part.dim() - rank)), result)
 
 

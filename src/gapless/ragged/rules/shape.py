@@ -1,5 +1,6 @@
 """Ops that reorder, add, remove or repeat dims. Moving the batch dim or a ragged dim copies nothing."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +18,16 @@ from ..tensor import RaggedTensor, items_of, mark, stored
 
 
 def permuted(x: RaggedTensor, order: Sequence[int]) -> RaggedTensor:
-    form, values = x._form, stored(x)
-    static = [form.stored_dim(dim) for dim in order if form.dims[dim] == STATIC]
-    if static != sorted(static):
-        values = values.permute(0, *static)
-    return mark(values, Form(form.layout, tuple(form.dims[dim] for dim in order)))
+    layout, dims = x._form
+    dims, static = _after_permuting(dims, tuple(order))
+    return mark(stored(x).permute(0, *static) if static else stored(x), Form(layout, dims))
+
+
+@functools.cache
+def _after_permuting(dims: tuple[int, ...], order: tuple[int, ...]) -> tuple[tuple[int, ...], list[int] | None]:
+    """The new dims, and the new order of the values' static dims if that changes."""
+    static = [1 + dims[:dim].count(STATIC) for dim in order if dims[dim] == STATIC]
+    return tuple(dims[dim] for dim in order), None if static == sorted(static) else static
 
 
 @rule("permute")
