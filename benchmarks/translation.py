@@ -17,6 +17,7 @@ from .lengths import occupancy
 
 SOURCE_WORDS, TARGET_WORDS = 17_191, 7_709
 SORTED, PACKED = "padded, sorted by length", "packed by hand"
+IN_ORDER = "gapless, with the loop's dropout masks"
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -36,8 +37,8 @@ def _batch(lengths: list[tuple[int, int]], tokens: int) -> Pairs:
     ]
 
 
-def _mapped(model: Translator, pairs: Pairs) -> torch.Tensor:
-    return torch.stack(gl.map(model, *zip(*pairs, strict=True))).sum()
+def _mapped(model: Translator, pairs: Pairs, interleave: bool = True) -> torch.Tensor:
+    return torch.stack(gl.map(model, *zip(*pairs, strict=True), interleave=interleave)).sum()
 
 
 def _padded(model: Translator, pairs: Pairs) -> torch.Tensor:
@@ -79,6 +80,7 @@ def training(context: Context, size: str, tokens: int) -> Case:
         SORTED: (_padded, alike),
         PACKED: (_packed, shuffled),
         OURS: (_mapped, shuffled),
+        IN_ORDER: (partial(_mapped, interleave=False), shuffled),
     }
     targets = [
         speedup("padded", 2),

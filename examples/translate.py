@@ -186,7 +186,8 @@ def main() -> None:
         done = saved["epochs"]
 
     def mean_loss(batch: list[int]) -> Tensor:
-        losses = gl.map(model, [sources[n] for n in batch], [targets[n] for n in batch])
+        # The pairs share no state, so dropout may draw its masks for the whole batch at once.
+        losses = gl.map(model, [sources[n] for n in batch], [targets[n] for n in batch], interleave=True)
         return torch.stack(losses).sum() / sum(len(targets[n]) - 1 for n in batch)
 
     for epoch in range(done, arguments.epochs):
@@ -208,7 +209,7 @@ def main() -> None:
         draft.replace(arguments.checkpoint)
 
     with torch.no_grad():
-        translations = gl.map(model.eval().translate, sources[split:][:8])
+        translations = gl.map(model.eval().translate, sources[split:][:8], interleave=True)
     for (words, _), translation in zip(pairs[split:], translations, strict=False):
         print(" ".join(words), "->", " ".join(vietnamese[word] for word in translation))
 

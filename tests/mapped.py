@@ -1,17 +1,29 @@
 """The plain loop as the oracle for `gl.map`."""
 
+from functools import partial
+
+import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten
 
 import gapless as gl
 
+BOTH_WAYS = pytest.mark.parametrize("interleave", [False, True], ids=["in order", "interleaved"])
+MAY_WAIT = pytest.mark.filterwarnings("ignore:gapless.map ran .* items one by one")
 
-def assert_like_the_loop(fn, *iterables, parameters=(), **tolerances):
+
+def loop(fn, *iterables):
+    return [fn(*arguments) for arguments in zip(*iterables, strict=False)]
+
+
+def assert_like_the_loop(fn, *iterables, parameters=(), interleave=False, **tolerances):
     """Containers, values, and the gradients of the items and the parameters. Returns the report."""
     report, found = gl.MapReport(), []
     leaves = [x for x in (*tree_flatten(iterables)[0], *parameters) if isinstance(x, torch.Tensor) and x.requires_grad]
-    for results in (gl.map(fn, *iterables, report=report), list(map(fn, *iterables))):
+    for mapper in (partial(gl.map, interleave=interleave, report=report), loop):
+        with torch.random.fork_rng():
+            results = mapper(fn, *iterables)
         outputs, structure = tree_flatten(results)
         tensors, generator = [x for x in outputs if isinstance(x, torch.Tensor)], torch.Generator().manual_seed(1)
         assert all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)

@@ -24,7 +24,7 @@ def greedy(context: Context) -> Case:
         return Contender(run, lambda found: [torch.tensor(words).double() for words in found])
 
     note = f"BASE with random weights, on 64 sentences, each for its real translation's length: {sum(limits)} tokens."
-    contenders = {"loop": partial(contender, map), OURS: partial(contender, gl.map)}
+    contenders = {"loop": partial(contender, map), OURS: partial(contender, partial(gl.map, interleave=True))}
     return Case(note, contenders, [speedup("loop", 5)], 2, 0, 0, counts_memory=False)
 
 

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import signal
 import threading
 import time
@@ -14,8 +15,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import gapless as gl
-from tests.mapped import assert_like_the_loop, sequences
+from tests.mapped import BOTH_WAYS, MAY_WAIT, assert_like_the_loop, sequences
 
+pytestmark = MAY_WAIT
 LENGTHS = [3, 6, 2, 5, 4]
 SCALE = 1.0
 
@@ -28,6 +30,8 @@ def nothing_is_left_behind():
             nn.Module.__call__,
             nn.Module.__setattr__,
             vars(torch.autograd.Function)["apply"],
+            torch.autograd.graph.saved_tensors_hooks.__enter__,
+            gc.get_threshold(),
         )
 
     before = seen()
@@ -112,15 +116,16 @@ def test_reading_values_keeps_the_batching():
             ]
         return state, read
 
-    report = assert_like_the_loop(run, sequences([4] * 20, 4), parameters=layer.parameters())
+    report = assert_like_the_loop(run, sequences([4] * 20, 4), parameters=layer.parameters(), interleave=True)
     assert report.groups == report.calls / 20 and not report.alone
 
 
 def test_more_waiting_items_than_threads():
-    assert gl.map(lambda x: int(x + 1), torch.arange(700)) == list(range(1, 701))
+    assert gl.map(lambda x: int(x + 1), torch.arange(700), interleave=True) == list(range(1, 701))
 
 
-def test_grad_mode_and_autocast_are_each_items_own():
+@BOTH_WAYS
+def test_grad_mode_and_autocast_are_each_items_own(interleave):
     layer = nn.Linear(4, 4)
 
     def run(x, n):
@@ -133,10 +138,12 @@ def test_grad_mode_and_autocast_are_each_items_own():
         return first, second, layer(x), third.sum().item()
 
     items = sequences(LENGTHS * 3, 4, dtype=torch.float32)
-    assert_like_the_loop(run, items, range(15), parameters=layer.parameters(), rtol=0.05, atol=0.1)
+    assert_like_the_loop(
+        run, items, range(15), parameters=layer.parameters(), interleave=interleave, rtol=0.05, atol=0.1
+    )
     for context in (torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")):
         with context():
-            found, expected = gl.map(layer, items), list(map(layer, items))
+            found, expected = gl.map(layer, items, interleave=interleave), list(map(layer, items))
         assert_close(found, expected)
         assert found[0].requires_grad == expected[0].requires_grad
 
@@ -180,12 +187,14 @@ def out_argument(x):
 
 
 @pytest.mark.parametrize("fn", [through_a_view, pointwise, into_a_buffer, through_numpy, out_argument])
-def test_in_place_ops(fn):
-    report = assert_like_the_loop(fn, sequences(LENGTHS, 4))
+@BOTH_WAYS
+def test_in_place_ops(fn, interleave):
+    report = assert_like_the_loop(fn, sequences(LENGTHS, 4), interleave=interleave)
     assert fn is not pointwise or not report.alone
 
 
-def test_shared_state_changes_in_order():
+@BOTH_WAYS
+def test_shared_state_changes_in_order(interleave):
     def trial(mapper):
         torch.manual_seed(0)
         norm, layer, total, holder, count = nn.BatchNorm1d(4), nn.Linear(4, 4), torch.zeros(4), nn.Module(), 0
@@ -216,7 +225,7 @@ def test_shared_state_changes_in_order():
             layer.weight,
         )
 
-    assert_close(trial(gl.map), trial(map))
+    assert_close(trial(functools.partial(gl.map, interleave=interleave)), trial(map))
 
 
 def test_a_change_that_comes_too_late_raises():
@@ -233,8 +242,8 @@ def test_a_change_that_comes_too_late_raises():
 
     for fn in (tensor, attribute):
         with pytest.raises(RuntimeError, match=r"item 0 changes a .* that the items share"):
-            gl.map(fn, torch.ones(3))
-    gl.map(lambda n: slots.__setitem__(n, (torch.tensor(n) * 2).item()), range(3))
+            gl.map(fn, torch.ones(3), interleave=True)
+    gl.map(lambda n: slots.__setitem__(n, (torch.tensor(n) * 2).item()), range(3), interleave=True)
     assert slots.tolist() == [0, 2, 4]
 
 
@@ -286,7 +295,8 @@ def test_modules_see_changes_between_calls(monkeypatch):
     assert_like_the_loop(run, sequences([2] * 7, 4), range(7), parameters=cell.parameters())
 
 
-def test_hooks_run_for_each_item():
+@BOTH_WAYS
+def test_hooks_run_for_each_item(interleave):
     cell, shapes, grads = Cell(), [], []
     cell.gates.register_forward_hook(lambda module, inputs, out: shapes.append(out.shape) or out * 2)
     cell.gates.register_full_backward_hook(lambda module, inputs, outputs: grads.append(outputs[0]))
@@ -296,7 +306,7 @@ def test_hooks_run_for_each_item():
         y.register_hook(lambda grad: grad * len(grad))
         return cell(y[0], y[1])
 
-    assert_like_the_loop(run, sequences(LENGTHS, 4), parameters=cell.parameters())
+    assert_like_the_loop(run, sequences(LENGTHS, 4), parameters=cell.parameters(), interleave=interleave)
     assert shapes == [(8,)] * 10 and [grad.shape for grad in grads] == [(8,)] * 10
     with pytest.raises(RuntimeError, match="before anything uses it"):
         gl.map(lambda x: ((y := x * 2) + 1, y.retain_grad()), sequences(LENGTHS, 4))
@@ -312,14 +322,15 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
-def test_custom_functions_checkpoints_and_inner_gradients():
+@BOTH_WAYS
+def test_custom_functions_checkpoints_and_inner_gradients(interleave):
     cell = Cell()
 
     def run(x):
         y = checkpoint(cell, Reversed.apply(x[0] + 1), x[1].sin(), use_reentrant=False)
         return y, torch.autograd.grad(y.square().sum(), x, create_graph=True)
 
-    report = assert_like_the_loop(run, sequences(LENGTHS, 4), parameters=cell.parameters())
+    report = assert_like_the_loop(run, sequences(LENGTHS, 4), parameters=cell.parameters(), interleave=interleave)
     assert report.alone["Reversed", "it is a custom autograd function"] == 5
 
 
@@ -341,7 +352,8 @@ def test_a_long_chain_has_a_linear_backward_pass():
     assert largest_total(1200) < 12 * largest_total(120)
 
 
-def test_errors_name_the_item_and_the_line():
+@BOTH_WAYS
+def test_errors_name_the_item_and_the_line(interleave):
     table, escaped = nn.Embedding(5, 4), []
 
     def fails_at_once(x):
@@ -353,16 +365,17 @@ def test_errors_name_the_item_and_the_line():
         return table(ids + 1)
 
     with pytest.raises(RuntimeError) as caught:
-        gl.map(fails_at_once, [torch.ones(n) for n in (3, 3, 4, 3)])
+        gl.map(fails_at_once, [torch.ones(n) for n in (3, 3, 4, 3)], interleave=interleave)
     assert "item 2" in caught.value.__notes__[0] and any(e.name == "fails_at_once" for e in caught.traceback)
-    assert escaped[3].tolist() == [2, 2, 2]
+    assert escaped[1].tolist() == [2, 2, 2]
     with pytest.raises(IndexError) as caught:
-        gl.map(fails_later, [torch.tensor(ids) for ids in ([1], [2, 0], [3, 4, 0], [1, 1])])
+        gl.map(fails_later, [torch.tensor(ids) for ids in ([1], [2, 0], [3, 4, 0], [1, 1])], interleave=interleave)
     assert "item 2" in caught.value.__notes__[0]
     assert f"line {fails_later.__code__.co_firstlineno + 1}, in fails_later" in caught.value.__notes__[0]
 
 
-def test_ctrl_c_stops_every_item():
+@BOTH_WAYS
+def test_ctrl_c_stops_every_item(interleave):
     unwound = []
 
     def run(n):
@@ -378,9 +391,9 @@ def test_ctrl_c_stops_every_item():
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(KeyboardInterrupt):
-        gl.map(run, range(4))
+        gl.map(run, range(4), interleave=interleave)
     signal.signal(signal.SIGINT, before)
-    assert unwound == [0, 1, 2, 3]
+    assert unwound == ([0, 1, 2, 3] if interleave else [0])
 
 
 def test_under_a_function_transform():
@@ -433,7 +446,8 @@ def test_a_modules_inputs_are_not_taken_for_its_constants():
     assert_like_the_loop(module, [module.start, torch.zeros(4), torch.full((4,), 3.0)])
 
 
-def test_a_buffer_that_is_read_and_written_in_turn():
+@BOTH_WAYS
+def test_a_buffer_that_is_read_and_written_in_turn(interleave):
     def run(x):
         states = torch.zeros(len(x) + 1, 4, dtype=x.dtype)
         for n, row in enumerate(x):
@@ -443,7 +457,7 @@ def test_a_buffer_that_is_read_and_written_in_turn():
         states[0] = 5
         return states, first + 1
 
-    assert_like_the_loop(run, sequences(LENGTHS * 4, 4))
+    assert_like_the_loop(run, sequences(LENGTHS * 4, 4), interleave=interleave)
 
 
 def test_a_view_taken_without_gradients_has_none():
@@ -484,7 +498,7 @@ def test_inputs_may_be_marked_for_gradients_inside():
         return torch.autograd.grad(x.requires_grad_().sin().sum(), x)[0]
 
     items, report = [torch.randn(4) for _ in range(6)], gl.MapReport()
-    assert_close(gl.map(run, items, report=report), [x.detach().cos() for x in items])
+    assert_close(gl.map(run, items, interleave=True, report=report), [x.detach().cos() for x in items])
     assert report.groups == 2
 
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gapless as gl
-from tests.mapped import assert_like_the_loop, sequences
+from tests.mapped import MAY_WAIT, assert_like_the_loop, sequences
 
+pytestmark = MAY_WAIT
 WIDTH = 8
 LENGTHS = pytest.mark.parametrize("lengths", [[3, 7, 2, 5, 4, 3], [4, 4, 4]], ids=["ragged", "equal"])
 with torch.random.fork_rng():

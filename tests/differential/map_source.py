@@ -81,6 +81,44 @@ $t.<unsqueeze_(0)|t_()|squeeze_()|detach_()|index_add_(0, ids % len($T), x.sin()
 <state.add_($v.detach())|state.mul_(0.5)|state[k] = k>
 """.strip().splitlines()
 
+# State that the items share. Only functions that run in order have these.
+SHARED = """
+stats["count"] += ($t > 0.1).sum().item()
+stats["count"] = stats["count"] * 2 % 7 + int($s > 0.013)
+stats["total"] = stats["total"] * 0.5 + $v
+stats["total"] += $v.detach()
+log.append(<$t|$s.item()|number>)
+h = $v * <stats["count"]|len(log)|stats["total"]|next(counter)>
+h = hooked($v) * float($s > 0.1) + seen["output"]
+h = seen["output"] + hooked($v)
+""".strip().splitlines()
+
+HOOKS = """
+h = $v * 1; h.requires_grad and h.register_hook(lambda grad: <grad * 2|fired.append(number)|grad.flip(0)>)
+h = <watched|doubled>($v)
+x = <watched|doubled>($m)
+""".strip().splitlines()
+
+SEEDS = ["torch.manual_seed(<0|k|number>); random.seed(<0|number>)"]
+DRAWS = """
+<F.dropout($t, <0.3|0.5>)|torch.dropout($t, 0.2, True)|F.dropout($t * 1, inplace=True)|F.alpha_dropout($t, 0.3, True)>
+<$t + torch.rand_like($T)|$v * torch.randn(4).double()|$t * random.random()|($t * 1).detach().uniform_()>
+<torch.bernoulli($t.detach().sigmoid().nan_to_num())|torch.normal($t, 1.0)|F.rrelu($t, training=True)>
+<torch.multinomial($v.nan_to_num().softmax(0), 2)|F.gumbel_softmax($t)|F.dropout1d($m)|$m[torch.randperm(len($M))]>
+<noisy.layer($m)|noisy.attention($m, $m, $M)[<0|1>]|noisy.lstm($m)[0]|noisy.mlp($t)>
+noisy.attention($m, $M, $M, attn_mask=$M @ $M.T, need_weights=<True|False>)[0]
+F.scaled_dot_product_attention($m[None], $m[None], $M[None], dropout_p=0.3, is_causal=<True|False>)[0]
+F.scaled_dot_product_attention($m, $m, $M, <None|ids[:, None] > 2|$M.sum(1)>, 0.4)
+""".strip().splitlines()
+
+# These fail for some items only, some at once and some when they run.
+FAILURES = """
+if <number|k|int(ids.sum())> % 3 == 2: raise KeyError(number)
+h = net.words(<ids + k|ids * k>).sum(0)
+h = net.W[ids[:1] + k].sum(0)
+if $s > 0.5: h = h @ x
+""".strip().splitlines()
+
 CONDITIONS = ["$t.sum() > 0.013", "$s.item() < 0.013", "k % 2", "len($t) > 2", "ids.sum() % 2", "($t > 0.5).any()"]
 LOOPS = ["for _ in range(<2|k|len(ids)|int(ids.sum()) % 3>):", "for h in $m:", "for h in $m.unbind():"]
 CONTEXTS = ["with torch.no_grad():", "with torch.set_grad_enabled(k > 1):"]
@@ -98,9 +136,9 @@ STAND_INS = {"s": "x.sum()", "v": "x.sum(0)", "m": "x", "t": "x", "i": "ids"}
 class Writer:
     """`scopes` holds each item's names, and `definitions` the classes and functions that the lines call."""
 
-    def __init__(self, random, scopes, names, definitions):
+    def __init__(self, random, scopes, names, definitions, is_in_order=True):
         self.random, self.scopes, self.names, self.definitions = random, scopes, names, definitions
-        self.lines, self._last = [], {}
+        self.lines, self._last, self._is_in_order, self._is_seeded = [], {}, is_in_order, False
 
     def _variable(self, match):
         kind = match[1].lower()
@@ -138,6 +176,22 @@ class Writer:
 
     def escape(self):
         self.keep(self.fill(["kept[number] = $t"]))
+
+    def shared(self):
+        self.keep(self.fill(SHARED))
+
+    def hook(self):
+        self.keep(self.fill(HOOKS))
+
+    def seed(self):
+        self.keep(self.fill(SEEDS))
+        self._is_seeded = True
+
+    def draw(self):
+        """Items that interleave get the loop's numbers only from a seed of their own."""
+        if not self._is_in_order and not self._is_seeded:
+            self.seed()
+        self.assign(self.fill(DRAWS))
 
     def _block(self, depth):
         """It changes only names that exist, so that they are there whichever way an item goes."""
@@ -186,15 +240,24 @@ class Writer:
         for scope in self.scopes:
             exec(source, scope)
 
+    def _failure(self):
+        return self.fill([self.random.choice(FAILURES).replace("$s", "h.sum()")])
+
     def function(self):
         """The source of the definitions and of `fn`."""
         wanted = self.random.randint(2, 8)
         kinds = (
             [self.expression] * 12 + [self.write] * 4 + [self.block, self.module] * 3 + [self.recursion, self.escape]
         )
+        kinds += [self.hook, self.hook, self.seed, self.draw, self.draw, self.draw]
+        if self._is_in_order:
+            kinds += [self.shared] * 6
         for _ in range(4 * wanted):
             if len(self.lines) < wanted:
                 self.random.choice(kinds)()
+        if self.random.random() < 0.1:
+            for _ in range(2):
+                self.lines.insert(self.random.randint(0, len(self.lines)), self._failure())
         others = self.random.sample(self.names, self.random.randint(1, len(self.names)))
         result = self.random.choice(["{0}, {1}", "[{0}, ({1},)]", "dict(a={0}, b=[{1}], k=k)"])
         body = "\n".join([*self.lines, "return " + result.format(self.names[-1], ", ".join(others))])

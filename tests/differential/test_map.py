@@ -11,5 +11,5 @@ def test_random_functions_match_the_loop():
     tally = sum(map(check, cases), Counter())
     print(len(cases), "seeds:", dict(tally))
     if len(cases) >= 60:
-        assert tally["functions refused"] + tally["invalid"] < 0.05 * len(cases)
+        assert tally["functions refused"] + tally["backward passes refused"] < 0.05 * len(cases)
         assert tally["backward passes"] > 0.7 * len(cases) and tally["groups"] < 0.7 * tally["calls"]

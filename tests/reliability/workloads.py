@@ -57,19 +57,24 @@ def transformer():
     )
 
 
-def mapped():
+def mapped(interleave=True):
     model = nn.Sequential(nn.Linear(16, 8), nn.Tanh())
 
     def one(item):
         states = model(item)
-        return states.sum(0) if states[0, 0] > 0 else states.mean(0)
+        decider = states if interleave else item  # in order, waiting for the states would cost the batching
+        return states.sum(0) if decider[0, 0] > 0 else states.mean(0)
 
     return Workload(
         list(model.parameters()),
         sentences,
-        lambda items: torch.stack(gl.map(one, items)),
+        lambda items: torch.stack(gl.map(one, items, interleave=interleave)),
         lambda items: torch.stack(list(map(one, items))),
     )
+
+
+def mapped_in_order():
+    return mapped(interleave=False)
 
 
 def convolution():
@@ -88,4 +93,4 @@ def convolution():
     return Workload(list(conv.parameters()), graph, lambda batch: conv(*batch), plain)
 
 
-WORKLOADS = [sparse_layer, transformer, mapped, convolution]
+WORKLOADS = [sparse_layer, transformer, mapped, mapped_in_order, convolution]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,8 @@ _SELDOM = 16  # likewise, a gather for each row
 class Batch:
     """A row for each call, ragged in exactly the dims that differ. With no size, one tensor for all the calls."""
 
+    holder: weakref.ref[torch.Tensor] | None = None  # of a result with a gradient: the user's tensor for it
+    number = 0  # and its number
     _last: tuple[Any, Batch] | None = None
     _some_rows: dict[int, torch.Tensor] | None = None
 

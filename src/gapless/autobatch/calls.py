@@ -16,6 +16,7 @@ from ..quiet import no_warnings
 from ..ragged.dispatch import Op, name_of, named, writes_first_operand
 from ..ragged.trees import leaves, mapped
 from ..torch_private import storage_id, version_of
+from .randomness import Randomness, randomness_of
 
 # Grad mode, and the device and dtype of each autocast that is on.
 State = tuple[bool, tuple[tuple[str, torch.dtype], ...]]
@@ -90,6 +91,8 @@ class Call:
         self.signature: object = None  # what calls must share to run together
         self.siblings: dict[tuple[Meta, ...], Call] = {}  # the same call on other operands
         self.constants = constants  # all the arguments but the tensors, in a form that tells 1 from 1.0
+        self.randomness = randomness_of(self)
+        self.is_random = self.randomness is not Randomness.NONE
         if _is_declared_writing(self):
             self.kind = Kind.WRITES
         elif op not in _NEVER_DEFERRED and not _moves(self):
@@ -150,6 +153,8 @@ class Call:
             return
         if self.state[1]:  # autocast passes over meta tensors
             result = self._trial(operands := self._stand_ins(None))
+        if self.randomness is Randomness.UNKNOWN:  # it must run now, to draw the loop's numbers
+            return
         found = [result] if isinstance(result, torch.Tensor) else [x for x in result if x is not None]
         if not found or not all(type(x) is torch.Tensor and x.layout == torch.strided for x in found):
             return
@@ -175,7 +180,7 @@ class Call:
     def _trial(self, operands: list[torch.Tensor]) -> Any:
         args, kwargs = self.bound(operands)
         if not operands[0].is_meta:
-            with torch.random.fork_rng(devices=[]):
+            with _keeping_generators(operands):
                 return self.op(*args, **kwargs)
         tracked = self.state[0] and any(x.requires_grad for x in operands)
         # Attention takes milliseconds on meta tensors, and meets new pairs of lengths in every batch.
@@ -187,6 +192,11 @@ class Call:
             args, kwargs = mapped(lambda a: "meta" if isinstance(a, str | torch.device) else a, (args, kwargs))
             return torch.Tensor.to(*args, **kwargs)
         return self.op(*args, **kwargs)
+
+
+def _keeping_generators(operands: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    devices = list({x.device for x in operands if not x.is_cpu})
+    return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda")
 
 
 def _holds_operands(argument: Any) -> bool:

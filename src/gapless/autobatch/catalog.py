@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from ..ragged.dispatch import Op
-from ..torch_private import without_torch_function
+from ..torch_private_map import unobserved
 from .calls import Call, Meta, State
 from .graph import Program, Step
 from .rules import signature_of
@@ -24,7 +24,7 @@ def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, 
     global _count
     siblings = _families.get((op, state, constants)) or _families.setdefault((op, state, constants), {})
     if metas not in siblings:
-        with without_torch_function():
+        with unobserved():
             call = Call(op, args, kwargs, metas, state, constants)
         call.siblings, call.signature = siblings, _signatures.setdefault(signature_of(call), _Signature())
         siblings.setdefault(metas, call)  # only now, so that no other thread sees it without its signature
@@ -70,7 +70,7 @@ class Resizer:
             views = _roots(steps, len(inputs))
             if len({views[n] for n in program.results} - set(range(len(inputs)))) < len(program.results):
                 return None  # results would share memory, with each other or with an input
-        return Program(steps, program.results, [metas[n] for n in program.results], program.signature)
+        return program.resized(steps, [metas[n] for n in program.results])
 
 
 def _roots(steps: list[Step], inputs: int) -> list[int]:

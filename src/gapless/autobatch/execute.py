@@ -15,7 +15,9 @@ from ..quiet import no_warnings
 from ..ragged import RaggedTensor
 from .batches import Batch, Column, gathered, joined, ragged_dims, rows_of, runs, sizes_of
 from .calls import Call, current_state, in_state, tensors_in
+from .draws import BatchDraw, Draw, generator_at, generator_state
 from .graph import Node, Program, Step, Value, located_all
+from .randomness import Randomness
 from .report import MapReport
 from .rules import RULES, Each, Group, Unbatchable
 
@@ -23,11 +25,13 @@ _KINDS = 3  # of last dims, up to which they are taken for different features, n
 _LARGE = 4096  # elements: a tensor this large that many calls use is a weight, and is not worth copying for each
 _LONG_RUN = 8  # items
 _Failure = (Unbatchable, RuntimeError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
+_TOO_LATE = "The call ran later, so no `except` in the function can catch this. Check its operands before it instead."
 
 
 class Executor:
     def __init__(self, report: MapReport) -> None:
         self._report, self._state = report, current_state()
+        self._draws: dict[Node, Draw] = {}  # of the current step, if it is random
 
     def run(self, nodes: list[Node]) -> None:
         programs = [node.program for node in nodes]
@@ -42,6 +46,8 @@ class Executor:
             else:
                 calls = [each.call for each in variants[at]]
                 _hold_own_tensors(variants[at], operands)
+            if step.call.is_random:
+                self._draws = {node: node.draws[at] for node in nodes if node.draws}
             if step.call.state == self._state:
                 columns += self._step(nodes, calls, operands)
             else:
@@ -62,6 +68,8 @@ class Executor:
         call = calls[0]
         if call.first_entry is not None and (found := _entries(calls, operands[0])):
             return [found]
+        if call.is_random and any(self._draws[node].batch for node in nodes):
+            return self._as_drawn(nodes, calls, operands)
         if len(calls) == 1:
             return self._one_by_one(nodes, calls, operands, "no other call like it was ready")
         if call.promotes_differently:
@@ -78,18 +86,44 @@ class Executor:
         if not is_gathered and (key := _reason_to_part(call, operands)):
             return self._in_parts(nodes, calls, operands, key)
         rule, reason = RULES.get(call.op), "it has no batched rule"
-        if rule or is_alike:
+        attempts = [rule] if rule else []
+        if is_alike and not call.is_random:
+            attempts.append(_vectorised)
+        if attempts:
             group = Group(calls, len(shapes) == 1)
-            for attempt in [rule] * bool(rule) + [_vectorised] * is_alike:
+            for attempt in attempts:
                 try:
                     if not is_gathered:
                         self._gather(call, operands, shapes)
+                    if call.is_random:
+                        return _randomly(attempt, group, operands, [self._draws[node] for node in nodes])
                     return _checked(group, _apply(attempt, group, operands))
                 except _Failure as error:
                     reason = f"{next(iter(str(error).splitlines()), type(error).__name__)}".rstrip(".")
         if is_alike:
             return self._one_by_one(nodes, calls, operands, reason)
         return self._in_parts(nodes, calls, operands, lambda n: (calls[n].shapes, calls[n].constants), reason)
+
+    def _as_drawn(self, nodes: list[Node], calls: list[Call], operands: list[Column]) -> list[Column]:
+        """In a replay: the batch that these calls drew in, with zeros for its other calls, gives the same numbers."""
+        draws = [self._draws[node] for node in nodes]
+        if len({id(draw.batch) for draw in draws}) > 1:
+            return self._in_parts(nodes, calls, operands, lambda n: id(draws[n].batch))
+        drawn: Any = draws[0].batch
+        batches = []
+        for place, column in enumerate(operands):
+            rows = [batch.row(row) for batch, row in rows_of(column, len(nodes))]
+            if drawn.is_shared[place]:
+                batches.append(Batch(rows[0], None))
+                continue
+            parts = [rows[0].new_zeros(call.inputs[place].shape) for call in drawn.calls]
+            for draw, row in zip(draws, rows, strict=True):
+                parts[draw.row] = row
+            batches.append(joined(parts))
+        group = Group(drawn.calls, len({call.shapes for call in drawn.calls}) == 1)
+        with generator_at(calls[0].inputs[0].device, drawn.state):
+            found = _checked(group, _apply(RULES[calls[0].op], group, batches))
+        return [[rows_of(column, group.size)[draw.row] for draw in draws] for column in found]
 
     def _gather(self, call: Call, operands: list[Column], shapes: set[tuple[torch.Size, ...]]) -> None:
         """With gradients, which later steps may need. torch refuses that for some views taken under `no_grad`."""
@@ -127,11 +161,12 @@ class Executor:
         for n, call in enumerate(calls):
             try:
                 tensors = [x.row(n) if isinstance(x, Batch) else x[n][0].lone_row(x[n][1]) for x in operands]
-                for column, result in zip(outputs, _alone(call, tensors), strict=True):
+                results = self._draws[nodes[n]].run_alone(tensors) if call.is_random else _alone(call, tensors)
+                for column, result in zip(outputs, results, strict=True):
                     column.append((Batch(result, None), 0))
             except Exception as error:
                 who = f"{call.name} for item {nodes[n].item} of gapless.map"
-                error.add_note(f"Raised by {who}, called at\n  {nodes[n].site()}")
+                error.add_note(f"Raised by {who}, called at\n  {nodes[n].site()}\n{_TOO_LATE}")
                 raise
         return outputs
 
@@ -243,10 +278,30 @@ def _apply(rule: Any, group: Group, batches: Sequence[Any]) -> list[torch.Tensor
     return tensors_in(rule(group.first.op, group, *args, **kwargs))
 
 
+def _randomly(rule: Any, group: Group, batches: Sequence[Any], draws: list[Draw]) -> list[Column]:
+    """With each call's own mask; or, if no call has drawn yet, with the numbers that the batched call draws."""
+    has_one_order = all(
+        type(x.tensor) is not RaggedTensor or len(ragged_dims(sizes_of(x.tensor))) == 1 for x in batches
+    )
+    if has_one_order and not any(draw.is_made for draw in draws):
+        drawn = BatchDraw(group.calls, [x.size is None for x in batches], generator_state(group.first.inputs[0].device))
+        dense = [Batch(x.tensor.contiguous(), x.size) if x.is_dense else x for x in batches]  # as a replay has them
+        found = _checked(group, _apply(rule, group, dense))
+        for row, draw in enumerate(draws):
+            draw.batch, draw.row = drawn, row
+        return found
+    if group.first.randomness is not Randomness.MASK:
+        raise Unbatchable("it must draw the loop's random numbers")
+    for draw in draws:
+        draw.make()
+    group.keep = joined([draw.keep for draw in draws if draw.keep is not None]).tensor
+    return _checked(group, _apply(rule, group, batches))
+
+
 def _vectorised(group: Group, operands: list[Any]) -> list[torch.Tensor]:
     dims = tuple(0 if isinstance(x, Each) else None for x in operands)
     with no_warnings():  # torch warns where it loops itself
-        run = torch.func.vmap(lambda *tensors: group.first(tensors), dims, randomness="different")
+        run = torch.func.vmap(lambda *tensors: group.first(tensors), dims)
         return run(*(x.tensor if isinstance(x, Each) else x for x in operands))
 
 

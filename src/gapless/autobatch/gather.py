@@ -48,6 +48,8 @@ def _rows(sources: Sequence[Source], picks: Sequence[torch.Tensor], order: Seque
 
 
 class _Gather(torch.autograd.Function):
+    handles_no_gradient = True
+
     @staticmethod
     def forward(ctx: Any, sources: Sequence[Source], picks: Any, order: Any, *tokens: torch.Tensor) -> torch.Tensor:
         ctx.inboxes = [None if source.token is None else source.inbox for source in sources]
@@ -67,6 +69,8 @@ class _Gather(torch.autograd.Function):
 
 
 class _Collect(torch.autograd.Function):
+    handles_no_gradient = True
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, inbox: Inbox) -> torch.Tensor:
         ctx.inbox, ctx.shape = inbox, tensor.shape

@@ -14,6 +14,7 @@ import torch
 from ..torch_private import become, without_torch_function
 from .batches import Batch, Column, Row
 from .calls import Call, Meta
+from .draws import Draw
 
 
 class _Current(threading.local):
@@ -34,41 +35,58 @@ class Step:
 
 
 class Program:
-    """What a node runs: one call, or all those of a module. `signature` is what nodes must share to run together."""
+    """What a node runs: one call, or all those of a module. `signature` is what nodes must share to run together.
 
-    __slots__ = ("metas", "results", "signature", "steps")
+    held: the tensors in its steps.
+    random: which of its steps draw random numbers.
+    """
+
+    __slots__ = ("held", "metas", "random", "results", "signature", "steps")
 
     def __init__(
         self, steps: Sequence[Step], results: Sequence[int], metas: Sequence[Meta], signature: Signature
     ) -> None:
         self.steps, self.results, self.metas, self.signature = steps, results, metas, signature
+        self.held = [x for step in steps for x in step.operands if not isinstance(x, int)]
+        self.random = [at for at, step in enumerate(steps) if step.call.is_random]
+
+    def resized(self, steps: Sequence[Step], metas: Sequence[Meta]) -> Program:
+        """The same steps on other sizes."""
+        found = Program((), self.results, metas, self.signature)
+        found.steps, found.held, found.random = steps, self.held, self.random
+        return found
 
 
 class Signature:
     """With the scheduler's count of the nodes that have yet to run, and the columns that each step is last to use."""
 
-    __slots__ = ("depth", "left", "ready", "spent")
+    __slots__ = ("depth", "flows", "left", "ready", "spent")
 
     def __init__(self) -> None:
         self.left, self.depth, self.ready = 0, 0, list[Node]()
         self.spent: list[list[int]] | None = None
+        self.flows: dict[tuple[int, ...], Any] = {}  # by the outputs that have a gradient
 
 
 class Node:
-    """`code` and `offset` are the user's instruction that made the call."""
+    """`code` and `offset` are the user's instruction that made the call. Its outputs are numbered from `number` on."""
 
-    __slots__ = ("code", "columns", "depth", "inputs", "item", "missing", "offset", "program", "row", "users")
+    __slots__ = (
+        "code", "columns", "depth", "draws", "inputs", "item", "missing", "number", "offset", "program", "row", "users",
+    )  # fmt: skip
     row: int
     depth: int
     missing: int
     users: list[Node]
 
-    def __init__(self, program: Program, inputs: Sequence[Value], item: int, frame: Any) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Value], item: int, number: int, frame: Any) -> None:
         while _is_library[frame.f_code.co_filename] and frame.f_back:
             frame = frame.f_back
         self.program = program
         self.inputs = inputs
         self.item = item
+        self.number = number
+        self.draws: dict[int, Draw] | None = None  # for each random step
         self.code = frame.f_code
         self.offset = frame.f_lasti
         self.columns: Sequence[Column] | None = None  # its group's results, once it has run
@@ -130,7 +148,8 @@ class Lazy(torch.Tensor):
     _origin: Origin | None = None
     _number = 0  # among the results of its origin's call
     _views: list[weakref.ref[Lazy]] | None = None
-    _is_used = False
+    _uses = _view_uses = 0  # the calls that have taken it, and those of them that made views
+    _is_saved = False  # for the backward pass of the call that made it, perhaps
 
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:

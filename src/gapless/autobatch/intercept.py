@@ -1,6 +1,7 @@
-"""Catches what a torch function mode can't see: calls of modules, changes to them, and custom autograd functions.
+"""Catches what a torch function mode can't see: calls of modules, changes to them, custom autograd functions, and hooks
+on saved tensors.
 
-torch has no hook that can stand in for any of these, so three of its methods are replaced while a `map` is running.
+torch has no hook that can stand in for any of these, so a few of its functions are replaced while a `map` is running.
 They act only on its threads.
 """
 
@@ -11,9 +12,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 from ..torch_private import storage_id
+from ..torch_private_map import START_CHECKPOINT
 from .calls import tensors_in
 from .graph import Lazy, current
 from .modules import call_module
@@ -57,21 +60,54 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         eager.is_paused = False
 
 
+def _start_checkpoint(*args: Any, **kwargs: Any) -> Any:
+    """It saves its arguments with no call that a mode sees, so they need their values first."""
+    recorder = current.recorder
+    if recorder and not recorder.eager.is_paused:
+        recorder.eager.effects += 1
+        recorder.eager.call(recorder.eager.realise, ([x for x in tensors_in(args) if type(x) is Lazy],), {}, [])
+    return _stock["checkpoint"](*args, **kwargs)
+
+
+def _enter_hooks(hooks: Any) -> None:
+    """These hooks, such as a checkpoint's, must get what the item's own calls save, and nothing else."""
+    recorder = current.recorder
+    if recorder and not recorder.eager.is_paused:
+        if recorder.tape.pending:
+            recorder.worker.wait()
+        recorder.eager.at_once += 1
+    _stock["enter"](hooks)
+
+
+def _exit_hooks(hooks: Any, *exception: Any) -> None:
+    recorder = current.recorder
+    if recorder and not recorder.eager.is_paused:
+        recorder.eager.at_once -= 1
+    _stock["exit"](hooks, *exception)
+
+
+_OURS: dict[str, tuple[object, str, Any]] = {
+    "call": (nn.Module, "__call__", _call),
+    "setattr": (nn.Module, "__setattr__", _set_attribute),
+    "apply": (torch.autograd.Function, "apply", classmethod(_apply)),
+    "checkpoint": (torch.utils.checkpoint, START_CHECKPOINT, _start_checkpoint),
+    "enter": (torch.autograd.graph.saved_tensors_hooks, "__enter__", _enter_hooks),
+    "exit": (torch.autograd.graph.saved_tensors_hooks, "__exit__", _exit_hooks),
+}
+
+
 @contextlib.contextmanager
 def intercepted() -> Iterator[None]:
     global _users
-    places = {"call": (nn.Module, "__call__"), "setattr": (nn.Module, "__setattr__")}
-    places["apply"] = (torch.autograd.Function, "apply")  # type: ignore[assignment]
-    ours = {"call": _call, "setattr": _set_attribute, "apply": classmethod(_apply)}
     with _lock:
         _users += 1
-        for name, (owner, attribute) in places.items() if _users == 1 else ():
+        for name, (owner, attribute, ours) in _OURS.items() if _users == 1 else ():
             _stock[name] = vars(owner)[attribute]
-            setattr(owner, attribute, ours[name])
+            setattr(owner, attribute, ours)
     try:
         yield
     finally:
         with _lock:
             _users -= 1
-            for name, (owner, attribute) in places.items() if not _users else ():
+            for name, (owner, attribute, _) in _OURS.items() if not _users else ():
                 setattr(owner, attribute, _stock[name])

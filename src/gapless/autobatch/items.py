@@ -1,128 +1,68 @@
-"""Runs the items on threads that take turns, so that an item which needs a value can wait while the others go on.
-
-Only one thread runs at a time. Threads, unlike coroutines, each have their own grad mode, autocast and mode stack.
-"""
+"""The items of one `map`: reads each from the iterables when its turn comes, and calls `fn` on it."""
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import ctypes
-import queue
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-_MOST_WAITING = 512  # threads
+import numpy as np
+import torch
+
+from ..ragged.trees import leaves
+from ..torch_private import without_torch_function
+from .eager import Eager
+
+_RUN_NO_CODE = (list, tuple, range, str, dict, set, np.ndarray, torch.Tensor)
 
 
 class Cancelled(BaseException):
-    """Unwinds an item after another has failed."""
+    """Unwinds an item that the loop would not have finished. `except Exception` in `fn` lets it through."""
 
 
-class Worker:
-    """A thread that runs one item after another."""
+class Items:
+    """`runs_code` says that reading an item may do anything, as a generator does."""
 
-    def __init__(self, crew: Crew) -> None:
-        self.item, self.needs_turn, self._crew = -1, False, crew
-        self.signal: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=contextvars.copy_context().run, args=(self._work,), daemon=True)
+    def __init__(self, fn: Callable[..., Any], iterables: Sequence[Iterable[Any]]) -> None:
+        self.fn, self.results = fn, list[Any]()
+        self.runs_code = any(type(iterable) not in _RUN_NO_CODE for iterable in iterables)
+        self.is_reading, self.is_exhausted = False, False
+        self._arguments = zip(*iterables, strict=False)
 
-    def wait(self) -> None:
-        """Until all that is recorded has run."""
-        if not self._crew.is_cancelled:
-            self._crew.signal.put(self)
-            self.signal.get()
-        if self._crew.is_cancelled:
-            raise Cancelled
-
-    def wait_for_turn(self) -> None:
-        """Also until all earlier items have finished. No later one starts meanwhile."""
-        self.needs_turn = True
-        self.wait()
-        self.needs_turn = False
-
-    def next_item(self) -> int | None:
-        crew = self._crew
-        if crew.is_cancelled or not crew.may_start():
-            return None
-        self.item, crew.started = crew.started, crew.started + 1
-        return self.item
-
-    def _work(self) -> None:
+    def read(self, eager: Eager) -> tuple[Any, ...] | None:
+        """The next item's arguments, or None. A generator may write to what recorded calls read, so it is watched."""
+        self.results.append(None)
+        self.is_reading = True
+        eager.at_once += 1
         try:
-            try:
-                self._crew.body(self)
-            except Cancelled:
-                pass
-            except BaseException as error:
-                error.add_note(f"Raised for item {self.item} of gapless.map.")
-                self._crew.error = self._crew.error or error
-            self._crew.signal.put(None)
-        except Cancelled:  # it arrived late
-            pass
+            arguments = next(self._arguments, None)
+        finally:
+            eager.at_once -= 1
+            self.is_reading = False
+        if arguments is None:
+            self.results.pop()
+            self.is_exhausted = True
+        return arguments
+
+    @property
+    def started(self) -> int:
+        return len(self.results)
 
 
-class Crew:
-    """`body(worker)` runs items until `next_item` has none. `flush` runs on the calling thread whenever all wait."""
+def contents(arguments: Any) -> list[object]:
+    """What is in an item's containers and NumPy memory, where a change can't be seen as it happens."""
+    found: list[object] = []
+    with without_torch_function():
+        for leaf in leaves(arguments):
+            if type(leaf) is torch.Tensor and _may_be_numpy_memory(leaf):
+                leaf = leaf.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
+            if isinstance(leaf, np.ndarray | bytearray):
+                found.append(bytes(leaf) if isinstance(leaf, bytearray) else leaf.tobytes())
+            elif isinstance(leaf, int | float | str):
+                found.append(repr(leaf))
+            else:
+                found.append(id(leaf))
+    return found
 
-    def __init__(self, count: int, body: Callable[[Worker], None], flush: Callable[[], None]) -> None:
-        self.body, self._count, self._flush = body, count, flush
-        self.started, self.is_serial, self.is_cancelled = 0, False, False
-        self.error: BaseException | None = None
-        self.waiting: list[Worker] = []
-        self.signal: queue.SimpleQueue[Worker | None] = queue.SimpleQueue()
-        self._running: Worker | None = None
 
-    def may_start(self) -> bool:
-        waiting = self.waiting
-        is_held = waiting and (self.is_serial or len(waiting) >= _MOST_WAITING or any(w.needs_turn for w in waiting))
-        return self.started < self._count and not is_held
-
-    def run(self) -> None:
-        try:
-            while self.started < self._count or self.waiting:
-                if self.may_start():
-                    self._hand_over(Worker(self))
-                    continue
-                self._flush()
-                for worker in sorted(self.waiting, key=lambda worker: worker.item):
-                    if not worker.needs_turn or worker.item == min(other.item for other in self.waiting):
-                        if worker.needs_turn:
-                            self._flush()  # earlier items may have recorded more in this round
-                        self.waiting.remove(worker)
-                        self._hand_over(worker)
-        except BaseException:
-            self._cancel()
-            raise
-
-    def _hand_over(self, worker: Worker) -> None:
-        self._running = worker
-        if worker.thread.ident is None:
-            worker.thread.start()
-        else:
-            worker.signal.put(None)
-        if self._next_signal():
-            self.waiting.append(worker)
-        else:
-            worker.thread.join()
-        self._running = None
-        if self.error:
-            error, self.error = self.error, None
-            raise error
-
-    def _next_signal(self) -> Worker | None:
-        """It wakes now and then, to see a Ctrl-C that came just before the wait or landed on another thread."""
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return self.signal.get(timeout=0.1)
-
-    def _cancel(self) -> None:
-        """Ctrl-C reaches the calling thread, so a worker that is in the user's code must be interrupted in turn."""
-        self.is_cancelled = True
-        if self._running and self._running.thread.is_alive():
-            ident = ctypes.c_ulong(self._running.thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Cancelled))
-        for worker in [*filter(None, [self._running]), *self.waiting]:
-            worker.signal.put(None)
-            if worker.thread.ident is not None:
-                worker.thread.join()
+def _may_be_numpy_memory(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.layout is torch.strided and not x.is_nested and not x.untyped_storage().resizable()

@@ -47,7 +47,7 @@ class _Facts:
 
 def call_module(recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """`stock` is torch's own `Module.__call__`."""
-    if recorder.is_tracing and type(module) in _ONE_OP:  # cheaper than a merge of its own
+    if recorder.eager.at_once or (recorder.is_tracing and type(module) in _ONE_OP):  # cheaper than a merge of its own
         return stock(module, *args, **kwargs)
     key: list[Any] = [id(module), hooks_ever_added(), state(), *kwargs]
     operands: list[Any] = []
@@ -147,7 +147,9 @@ def _merged(
     tape.constants.update(storage_id(x) for step in steps for x in step.operands if isinstance(x, torch.Tensor))
     program = Program(steps, results, [x._meta for x in outputs], signature)  # type: ignore[attr-defined]
     del tape.pending[start:]
-    for x, merged in zip(outputs, recorder.add(program, operands, sys._getframe()), strict=True):
+    made = [draw for node in nodes for draw in (node.draws or {}).values()]
+    draws = dict(zip(program.random, made, strict=True))
+    for x, merged in zip(outputs, recorder.add(program, operands, sys._getframe(), draws), strict=True):
         vars(x).clear()
         vars(x).update(vars(merged))
     count = iter(range(len(outputs)))

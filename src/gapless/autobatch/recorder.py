@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..kernels.spmm import Pattern
@@ -16,9 +17,10 @@ from ..torch_private import is_any_autocast_enabled, is_parameter, storage_id, w
 from . import catalog
 from .batches import Batch
 from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, written
-from .eager import Eager
+from .draws import Draw
+from .eager import Eager, Worker
 from .graph import Lazy, Node, Origin, Program, Step, Value, current, family, new_lazy
-from .items import Crew, Worker
+from .randomness import DROPOUTS, may_draw, may_draw_in_batch
 from .rules import RULES
 from .rules.pointwise import POINTWISE
 from .tape import Shared, Tape
@@ -32,8 +34,7 @@ _METADATA = {
 _REQUIRES_GRAD, _INDEX = getters("requires_grad")[0], torch.Tensor.__getitem__
 _RAW = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, Pattern, Reader}
 _TENSORS = {Shared, Meta}
-_RANDOM = set(named("dropout alpha_dropout rrelu bernoulli poisson normal"))
-_REPEATABLE = (POINTWISE | set(named("cat stack matmul __matmul__ clone to contiguous"))) - _RANDOM
+_REPEATABLE = POINTWISE | set(named("cat stack matmul __matmul__ clone to contiguous"))
 _OUT_OF_PLACE = {
     writes: op
     for op in POINTWISE
@@ -60,9 +61,9 @@ class Entry:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, tape: Tape, crew: Crew, worker: Worker) -> None:
+    def __init__(self, tape: Tape, worker: Worker) -> None:
         super().__init__()
-        self.tape, self.worker, self.eager = tape, worker, Eager(tape, crew, worker)
+        self.tape, self.worker, self.eager = tape, worker, Eager(tape, worker)
         self.is_tracing = False  # inside a call of a module that may be merged
         self.scope = 0  # the module that is being called: calls in different ones seldom gain from running together
 
@@ -72,6 +73,8 @@ class Recorder(TorchFunctionMode):
         if op in _METADATA and args:
             current.size_reads += op in _SIZES and not is_parameter(args[0])
             return op(args[0]._meta.blank if type(args[0]) is Lazy else args[0], *args[1:], **kwargs or {})
+        if self.eager.at_once:
+            return self.eager.run(op, args, kwargs or {}, _suspected_targets(op, args, kwargs or {}))
         key: list[Any] = [op, self.scope, state()]
         operands: list[Any] = []
         try:
@@ -123,23 +126,37 @@ class Recorder(TorchFunctionMode):
             else:
                 raise Unrecordable
 
-    def add(self, program: Program, operands: list[Any], frame: Any) -> list[Lazy]:
-        """`frame` is the caller's, or one inside that."""
+    def add(
+        self, program: Program, operands: list[Any], frame: Any, draws: dict[int, Draw] | None = None
+    ) -> list[Lazy]:
+        """`frame` is the caller's, or one inside that. `draws` are the program's random numbers, if it has them."""
         inputs: list[Value] = []
         for operand in operands:
             if type(operand) is Lazy:
-                operand._is_used = True
+                operand._uses += 1
                 inputs.append(operand._value)
             else:
                 inputs.append(self._held(operand))
-        node, tape = Node(program, tuple(inputs), self.worker.item, frame), self.tape
+        tape = self.tape
+        node = Node(program, tuple(inputs), self.worker.item, tape.count, frame)
+        tape.count += len(program.metas)
+        if program.random:
+            node.draws = draws or self._draws(program)
         tape.pending.append(node)
         outputs: list[Lazy] = []
         for meta in program.metas:
             lazy = new_lazy((node, len(outputs)), meta)
             outputs.append(lazy)
-            tape.lazies.append(weakref.ref(lazy))
+            tape.fresh.append(weakref.ref(lazy))
         return outputs
+
+    def _draws(self, program: Program) -> dict[int, Draw]:
+        draws = {at: Draw(program.steps[at].call) for at in program.random}
+        may_wait = self.worker.may_draw_later()
+        for draw in draws.values():
+            if not (may_wait and may_draw_in_batch(draw.call)):
+                draw.make()
+        return draws
 
     def _held(self, x: torch.Tensor) -> Batch:
         tape, item = self.tape, self.worker.item
@@ -156,6 +173,7 @@ class Recorder(TorchFunctionMode):
             with torch.enable_grad():
                 snapshot = tape.snapshots[id(x)] = Batch(x.clone(), None)
             snapshot.source = x
+            tape.copies.append(snapshot)
         return snapshot
 
     def _entry(self, key: tuple[Any, ...], args: Any, kwargs: Any, operands: list[Any]) -> Entry:
@@ -167,7 +185,7 @@ class Recorder(TorchFunctionMode):
         call = catalog.find(op, args, kwargs, metas, call_state, constants)
         if call.kind is not Kind.DEFERRED:
             return Entry(call)
-        if all(owners) and (call.is_view or op in _REPEATABLE) and call.first_entry is None:
+        if all(owners) and (call.is_view or op in _REPEATABLE) and call.first_entry is None and not call.is_random:
             results = call([owner.batch.tensor for owner in owners if owner])
             self.tape.constants.update(map(storage_id, results))
             return Entry(call, known=list(map(Shared, results)))
@@ -196,6 +214,8 @@ class Recorder(TorchFunctionMode):
         if call.is_view and type(viewed) is torch.Tensor and not (viewed.requires_grad or self.is_tracing):
             return self.eager.run(call.op, args, kwargs)  # a real view costs less than a node
         outputs = self.add(program, operands, sys._getframe(2)) if program else list(map(self._known, known or ()))
+        if program and type(viewed) is Lazy:
+            viewed._view_uses += 1
         origin = None
         for number, alias in enumerate(call.aliases):
             if alias is None:
@@ -218,7 +238,7 @@ class Recorder(TorchFunctionMode):
     def _known(self, shared: Shared) -> Lazy:
         lazy = new_lazy(shared.batch, shared.meta)
         lazy._token = shared
-        self.tape.lazies.append(weakref.ref(lazy))
+        self.tape.fresh.append(weakref.ref(lazy))
         return lazy
 
     def _write(self, call: Call, args: Any, kwargs: Any, operands: list[Any]) -> Any:
@@ -226,12 +246,15 @@ class Recorder(TorchFunctionMode):
         current.size_reads += 1  # whether it has aliases may depend on the strides
         target = args[0] if args else None
         op = call.op if kwargs.get("inplace") and call.op in RULES else _OUT_OF_PLACE.get(call.op)
+        if op and may_draw(op) and call.op not in DROPOUTS:  # its out-of-place form takes other arguments
+            op = None
         if op and type(target) is Lazy and not target._origin and len(family(target)) == 1:
             before, count = target._meta, len(self.tape.pending)
             if call.state[0] or not before.requires_grad:
                 new = self.__torch_function__(op, (), args, kwargs | ({"inplace": False} if op is call.op else {}))
                 if type(new) is Lazy and (new.shape, new.dtype) == (before.shape, before.dtype):
                     target._value, target._meta, target._token = new._value, new._meta, new._token
+                    self.tape.fresh.append(weakref.ref(target))
                     return target
                 del self.tape.pending[count:]
         return self.eager.run(call.op, args, kwargs, [operands[n] for n in written(call)])
@@ -250,4 +273,6 @@ def _strided(x: torch.Tensor) -> torch.Tensor:
 
 
 def _suspected_targets(op: Op, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if op is F.batch_norm and kwargs["training"]:
+        return tensors_in(args[1:3])
     return tensors_in([kwargs.get("out"), args[:1] if writes_first_operand(op, kwargs) else None])

@@ -1,23 +1,31 @@
 """What all the items of one `map` share: the pending nodes, and what is known of the tensors that they read."""
 
-import gc
+import bisect
+import operator
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ..torch_private import storage_id
+from .backward import attach
 from .batches import Batch
-from .calls import meta_of
+from .calls import in_state, meta_of
+from .changes import Records
+from .collector import Collector
 from .execute import Executor
+from .flow import may_save_its_result
 from .graph import Lazy, Node, Signature, located, make_real
+from .record import Change, Record
 from .report import MapReport
 from .schedule import groups
 
-_MOST_UNCOLLECTED = 500_000  # objects, while the collector is paused
+_MOST_PENDING = 1 << 18  # nodes, between items
+_MOST_KEYS = 1 << 15  # of calls and modules, likewise
+_NUMBER = operator.attrgetter("number")
 
 
 class Shared:
@@ -29,10 +37,18 @@ class Shared:
         self.batch, self.meta = Batch(tensor, None), meta_of(tensor)
 
 
+class Failure(NamedTuple):
+    item: int
+    number: int  # of the call that failed, or of the next one
+    error: BaseException
+
+
 class Tape:
+    """`count` numbers the values that nodes make. `failure` is the one that the loop would have met first."""
+
     def __init__(self, report: MapReport) -> None:
-        self.report, self.pending = report, list[Node]()
-        self.lazies: list[weakref.ref[Lazy]] = []
+        self.report, self.pending, self.count = report, list[Node](), 0
+        self.fresh: list[weakref.ref[Lazy]] = []  # those that got their node since the last flush
         self.entries: dict[Hashable, Any] = {}  # by an op's key
         self.modules: dict[Hashable, Any] = {}  # by a module call's key
         self.parameters: dict[int, Shared] = {}
@@ -43,8 +59,13 @@ class Tape:
         self.constants: set[int] = set()
         self.views: dict[int, list[weakref.ref[Lazy]]] = {}  # the lazy views of a plain tensor's storage
         self.snapshots: dict[int, Batch] = {}  # by the id of a tensor that NumPy may write to
+        self.copies: list[Batch] = []  # all the snapshots that pending nodes read
+        self.records = Records()
+        self.failure: Failure | None = None
+        self._failed: set[Node] = set()  # with those that needed their values
         self._signatures: dict[Hashable, Signature] = {}
-        self._executor, self._living = Executor(report), 0
+        self._older: list[weakref.ref[Lazy]] = []
+        self._executor, self._collector, self._living = Executor(report), Collector(), 0
 
     def share(self, parameter: torch.Tensor) -> Shared:
         self.constants.add(storage_id(parameter))
@@ -62,41 +83,150 @@ class Tape:
         for table in (self.entries, self.modules, self.parameters, self.constants):
             table.clear()
 
-    def flush(self) -> None:
-        report, start, running = self.report, time.perf_counter(), 0.0
-        report.calls += len(self.pending)
+    def is_full(self) -> bool:
+        """Whether to flush before the next item, so that the memory of a long `map` has a bound."""
+        return len(self.pending) > _MOST_PENDING or len(self.entries) + len(self.modules) > _MOST_KEYS
+
+    def between_items(self) -> None:
+        if not self.pending and len(self.entries) + len(self.modules) > _MOST_KEYS:
+            for table in (self.entries, self.modules, self._signatures):
+                table.clear()
+        self._collector.collect_if_due()
+
+    def pending_since(self, count: int) -> int:
+        return len(self.pending) - bisect.bisect_left(self.pending, count, key=_NUMBER)
+
+    def fail_in_python(self, item: int, error: BaseException) -> None:
+        error.add_note(f"Raised for item {item} of gapless.map.")
+        self._fail(Failure(item, self.count, error))
+
+    def _fail(self, failure: Failure) -> None:
+        if self.failure is None or failure[:2] < self.failure[:2]:
+            self.failure = failure
+
+    def run_only(self, needed: Sequence[Node]) -> bool:
+        """Runs just these nodes and what they need, so that the rest may still batch. False if any has a gradient."""
+        found, stack = set(needed), list(needed)
+        while stack:
+            node = stack.pop()
+            if any(meta.requires_grad for meta in node.program.metas):
+                return False
+            for value in node.inputs:
+                if type(value) is tuple and value[0].columns is None and value[0] not in found:
+                    found.add(value[0])
+                    stack.append(value[0])
+        nodes = sorted(found, key=_NUMBER)
+        first = bisect.bisect_left(self.pending, nodes[0].number, key=_NUMBER)
+        rest = [node for node in self.pending[first:] if node not in found]
+        if len(self.pending) - first - len(rest) != len(nodes):  # they belong to a `map` that failed
+            return False
+        self.pending[first:] = rest
+        found.clear()
+        self._run(nodes, None)
+        return True
+
+    def flush(self, is_last: bool = False) -> None:
+        """After the last, views are taken again from their parents, so they need no values of their own."""
+        start = time.perf_counter()
+        fresh = {id(lazy): lazy for reference in self.fresh if type(lazy := reference()) is Lazy}
+        self.fresh.clear()
+        self._older += map(weakref.ref, fresh.values())
+        if self._failed:
+            self.pending[:] = self._runnable(self.pending)
+        tracked = [x for x in fresh.values() if x._meta.requires_grad and type(x._value) is tuple]
+        record = Record(self.pending) if tracked and self.pending else None
+        if record:
+            record.changes += [Change(copy.source, id(copy.tensor), copy.tensor) for copy in self.copies]
+        self.report.running += time.perf_counter() - start
         try:
-            for group in groups(self.pending):
+            self._run(self.pending, record)
+        finally:
+            for table in (self.pending, self.awaited, self.snapshots, self.copies):
+                table.clear()
+        start = time.perf_counter()
+        if record:
+            self._hand_out(record, [lazy for lazy in tracked if _has_run(lazy)], is_last)
+        if len(self._older) > 2 * self._living:
+            self._older[:] = {id(lazy): weakref.ref(lazy) for lazy in self._living_lazies()}.values()
+            self._living = len(self._older)
+        self.report.running += time.perf_counter() - start
+
+    def _run(self, nodes: list[Node], record: Record | None) -> None:
+        report, start, running = self.report, time.perf_counter(), 0.0
+        report.calls += len(nodes)
+        try:
+            for group in groups(nodes):
                 began = time.perf_counter()
-                self._executor.run(group)
+                self._run_group(self._runnable(group) if self._failed else group)
+                if record:
+                    record.groups.append([node.number for node in group])
                 running += time.perf_counter() - began
                 report.groups += 1
         finally:
-            self.pending.clear()
-            self.awaited.clear()
-            self.snapshots.clear()
             report.running += running
             report.scheduling += time.perf_counter() - start - running
-        if gc.get_count()[0] > _MOST_UNCOLLECTED:
-            gc.collect(0)
-        if len(self.lazies) > 2 * self._living:
-            self.lazies[:] = [reference for reference in self.lazies if reference() is not None]
-            self._living = len(self.lazies)
 
-    def living(self) -> list[Lazy]:
-        return [lazy for reference in self.lazies if type(lazy := reference()) is Lazy]
+    def _run_group(self, nodes: list[Node]) -> None:
+        """A failure stops only what needs the value, since a call that the loop makes earlier may fail too."""
+        try:
+            if nodes:
+                self._executor.run(nodes)
+        except Exception as error:
+            if len(nodes) == 1 or isinstance(error, Warning):
+                self._failed.update(nodes)
+                self._fail(Failure(nodes[0].item, nodes[0].number, error))
+                return
+        else:
+            return
+        for node in nodes:
+            self._run_group([node])
+
+    def _runnable(self, nodes: list[Node]) -> list[Node]:
+        for node in nodes:
+            if any(type(value) is tuple and value[0] in self._failed for value in node.inputs):
+                self._failed.add(node)
+        return [node for node in nodes if node not in self._failed]
+
+    def _hand_out(self, record: Record, lazies: list[Any], is_last: bool) -> None:
+        """Gives these results values of their own, whose gradients pass through the record."""
+        record.holders = {lazy._value[0].number + lazy._value[1]: weakref.ref(lazy) for lazy in lazies}
+        if is_last:
+            lazies = [lazy for lazy in lazies if not lazy._origin]
+        with in_state((True, ())):
+            _expect(lazies)
+            rows = [batch.row(row) for batch, row in (located(lazy._value) for lazy in lazies)]
+            pairs = [(lazy, row) for lazy, row in zip(lazies, rows, strict=True) if row.requires_grad]
+            record.results = [lazy._value[0].number + lazy._value[1] for lazy, _ in pairs]
+            values = attach(record, [row for _, row in pairs]) if pairs else ()
+        for (lazy, _), number, value in zip(pairs, record.results, values, strict=True):
+            lazy._is_saved = may_save_its_result(lazy._value[0].program)
+            lazy._value = Batch(value, None)
+            lazy._value.holder, lazy._value.number = record.holders[number], number
+        self.records.add(record, self.count)
+
+    def _living_lazies(self) -> list[Lazy]:
+        return [lazy for reference in self._older if type(lazy := reference()) is Lazy]
 
     def finish(self) -> None:
-        """Every lazy tensor that anything still holds becomes a plain one, so results need no unwrapping."""
-        self.flush()
+        """Every lazy tensor that anything still holds becomes a plain one, also after a failure."""
+        self.flush(is_last=True)
         start = time.perf_counter()
-        ready = [x for x in self.living() if isinstance(x._value, Batch) or x._value[0].columns is not None]
-        wanted: dict[Batch, list[int]] = defaultdict(list)
-        for batch, row in (located(lazy._value) for lazy in ready if not lazy._origin):
-            wanted[batch].append(row)
-        for batch, rows in wanted.items():
-            batch.expect(rows)
+        ready = list(filter(_has_run, self._living_lazies()))
+        _expect([lazy for lazy in ready if not lazy._origin])
         for lazy in ready:
             if type(lazy) is Lazy:
                 make_real(lazy)
         self.report.running += time.perf_counter() - start
+
+
+def _has_run(lazy: Lazy) -> bool:
+    return isinstance(lazy._value, Batch) or lazy._value[0].columns is not None
+
+
+def _expect(lazies: list[Lazy]) -> None:
+    """Tells each batch which of its rows will be asked for."""
+    wanted: dict[Batch, list[int]] = defaultdict(list)
+    for batch, row in (located(lazy._value) for lazy in lazies if type(lazy._value) is tuple):
+        wanted[batch].append(row)
+    for batch, rows in wanted.items():
+        batch.expect(rows)

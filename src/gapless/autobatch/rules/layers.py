@@ -15,6 +15,7 @@ from ...ragged.dispatch import Op
 from ...ragged.masks import additive
 from ...ragged.rules.einsum import letters_of
 from ..batches import from_values
+from ..draws import dropped
 from .pointwise import pointwise
 from .table import Each, Group, require, require_shared, rule
 
@@ -68,12 +69,41 @@ def attend(
 ) -> Any:
     """The fused kernels want four dims, so a call's own batch dim of size 1 stands in for ours."""
     rank = max(query.dim(), key.dim(), value.dim())
-    operands = [
+    operands: Any = [
         x if x is None else Each(group.every(x)).with_rank(max(rank, 3)) for x in (query, key, value, attn_mask)
     ]
+    if group.keep is not None:
+        found = _attend_with_masks(group, *operands, *args, **kwargs)
+        return found.squeeze(1) if rank == 2 else found
     is_single = rank == 4 and all(call.metas[0].shape[0] == 1 for call in set(group.calls))
     found = op(*(x.squeeze(1) if is_single and x is not None else x for x in operands), *args, **kwargs)
     return found.unsqueeze(1) if is_single else found.squeeze(1) if rank == 2 else found
+
+
+def _attend_with_masks(
+    group: Group,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    dropout_p: float,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """The fused kernels draw their own masks, so the weights are computed in the open."""
+    require(len({call.inputs[0].shape[-1] for call in set(group.calls)}) == 1, "its heads differ in width")
+    scores = (query * (group.first.inputs[0].shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    if mask is None:
+        weights = scores.softmax(-1)
+    else:
+        scores = scores + additive(mask, scores.dtype).to(scores.dtype)
+        is_blind = (scores == -torch.inf).all(-1, keepdim=True)  # such a query gets zeros
+        weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+    keep: Any = group.keep
+    return dropped(weights, Each(keep).with_rank(weights.dim() - 1), dropout_p) @ value
 
 
 @rule(F.multi_head_attention_forward)
@@ -98,12 +128,19 @@ def attend_with_heads(op: Op, group: Group, *args: Any, **options: Any) -> Any:
     masks = [Each(group.every(x)).with_rank(3) for x in (None if causal else mask, padding) if x is not None]
     biases = [additive(~x if x.dtype == torch.bool else x, q.dtype).to(q.dtype) for x in masks]
     dropout, probabilities = dropout * options["training"], None
+    bias = sum(biases[1:], biases[0]) if biases else None
     if weighs:
-        probabilities = F.dropout(sum(biases, (q * q.size(3) ** -0.5) @ k.mT).softmax(3), dropout)
+        probabilities = sum(biases, (q * q.size(3) ** -0.5) @ k.mT).softmax(3)
+        if group.keep is None:
+            probabilities = F.dropout(probabilities, dropout)
+        else:
+            probabilities = dropped(probabilities, group.keep, dropout)
         mixed = probabilities @ v
         probabilities = probabilities.mean(1) if options["average_attn_weights"] else probabilities
+    elif group.keep is None:
+        mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout, causal)
     else:
-        mixed = F.scaled_dot_product_attention(q, k, v, sum(biases[1:], biases[0]) if biases else None, dropout, causal)
+        mixed = _attend_with_masks(group, q, k, v, bias, dropout, causal, q.size(3) ** -0.5)
     out = F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
     if rank == 2:
         return out, probabilities

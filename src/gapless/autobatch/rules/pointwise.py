@@ -7,9 +7,11 @@ import torch.nn.functional as F
 
 from ...kernels.devices import on_device
 from ...ragged.dispatch import ELEMENTWISE, Op, named
+from ..draws import dropped
+from ..randomness import DROPOUTS, dropout_rate
 from .table import Each, Group, lifted_number, require, rule
 
-POINTWISE: set[Op] = {*ELEMENTWISE, F.relu, F.dropout, torch.dropout, *named("where")}
+POINTWISE: set[Op] = {*ELEMENTWISE, F.relu, *named("where")}
 _REDUCTIONS = "sum mean nansum nanmean amax amin logsumexp all any var std"
 
 
@@ -23,6 +25,13 @@ def pointwise(op: Op, group: Group, *args: Any, **kwargs: Any) -> Any:
         *[x.with_rank(rank) if type(x) is Each else x for x in args],
         **{name: x.with_rank(rank) if type(x) is Each else x for name, x in kwargs.items()},
     )
+
+
+@rule(*DROPOUTS)
+def dropout(op: Op, group: Group, x: Each, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if group.keep is None:
+        return op(x.tensor, *args, **kwargs)
+    return dropped(x.tensor, group.keep, dropout_rate(group.first))
 
 
 @rule("to type_as float double half bfloat16 long int bool clone detach contiguous")

@@ -37,6 +37,10 @@ class Each:
 
 
 class Group:
+    """`keep` has the calls' dropout masks, if those are drawn already."""
+
+    keep: torch.Tensor | None = None
+
     def __init__(self, calls: list[Call], is_uniform: bool) -> None:
         self.calls, self.first, self.size, self.is_uniform = calls, calls[0], len(calls), is_uniform
 
@@ -83,4 +87,4 @@ def signature_of(call: Call) -> Hashable:
         constants = None
     operands = tuple((len(meta.shape), meta.dtype, meta.device) for meta in call.inputs)
     outputs = tuple((len(meta.shape), meta.dtype, meta.requires_grad) for meta in call.metas)
-    return call.op, constants, call.state, operands, outputs
+    return call.op, constants, call.state, call.randomness, operands, outputs
