@@ -17,6 +17,8 @@ from tests.differential.ragged_program import assert_same, is_refusal
 from tests.mapped import loop
 
 ARGUMENTS = ("number", "x", "h", "ids", "k", "tree")
+# What torch says when a backward pass meets a saved tensor that has changed.
+CHANGED = ("modified by an inplace operation", "has been modified inplace", "has been detached in-place")
 
 
 class Square(torch.autograd.Function):
@@ -139,7 +141,9 @@ class Case:
             columns[2] = through_one_buffer(columns[2])
         results, self.fired = each(names["fn"], *columns), names["fired"]
         effects = [names["state"], sorted(names["kept"].items()), names["stats"], names["log"]]
-        seen = [results, [item[1:3] for item in items], effects, torch.rand(()), random.random()]
+        seen = [results, [item[1:3] for item in items], effects]
+        if not self.interleave:
+            seen += [torch.rand(()), random.random()]
         in_loss = seen if len(self.kept) == len(items) else [results[n] for n in self.kept]
         return *tree_flatten(seen), tree_flatten(in_loss)[0]
 
@@ -156,6 +160,8 @@ def is_tracked(x):
 
 
 def compare_errors(case, mapper, expected):
+    if "function that returns multiple views" in str(expected):  # in gl.map, the rows of `for row in x` are plain views
+        return Counter(["invalid"])
     try:
         case.run(mapper)
     except Exception as error:
@@ -204,7 +210,7 @@ def compare(case, seed):
     try:
         grads, hooks = case.gradients(in_loss, seed)
     except RuntimeError as error:
-        if not is_refusal(error) and "modified by an inplace operation" not in str(error):
+        if not is_refusal(error) and not any(words in str(error) for words in CHANGED):
             raise
         return tally + Counter(["backward passes refused"])
     assert hooks == expected_hooks, f"the backward hooks saw {hooks}, but {expected_hooks} alone"

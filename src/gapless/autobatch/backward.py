@@ -13,16 +13,16 @@ import torch
 
 from ..torch_private_map import keeps_graph, tensor_hooks
 from .batches import Batch
-from .record import Reach, Record
+from .record import Reach, Record, takes_gradient
 from .replay import Replay
-from .unused import skip_when_unused
+from .unused import skip_unused_hooks, skip_unused_nodes
 
 Gradients = Sequence[torch.Tensor | None]
 
 
 def attach(record: Record, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The same values. `results` are those of `record.results`, in the batches' own autograd graph."""
-    tracked = {key: x for key, x in record.inputs.items() if x.requires_grad}
+    tracked = {key: x for key, x in record.inputs.items() if takes_gradient(x)}
     return _Results.apply(record, list(tracked), *results, *tracked.values())
 
 
@@ -53,11 +53,20 @@ class _Results(torch.autograd.Function):
         idle = record.idle_nodes(reach, list(given))
         # With `create_graph`, a later pass may leave out some of the gradients that this one makes.
         is_replayed = bool(given) and (torch.is_grad_enabled() or record.mixes(reach, idle))
-        if idle or is_replayed or not given:
-            skip_when_unused(ctx, [record.inputs[key] for key in ctx.keys])
+        _skip_unused(ctx, record, reach, has_unused_nodes=bool(idle) or is_replayed or not given)
         if is_replayed:
             return None, None, *[None] * len(grads), *_replayed(record, reach, given, ctx.keys)
         return None, None, *grads, *[None] * len(ctx.keys)
+
+
+def _skip_unused(ctx: Any, record: Record, reach: Reach, has_unused_nodes: bool) -> None:
+    """The walk over the graph is left out if it would find only parameters."""
+    reached = {id(source.tensor) for source in reach.sources if type(source) is Batch}
+    others = [record.original(key) for key in ctx.keys if has_unused_nodes or key not in reached]
+    for x in others:
+        skip_unused_hooks(x)
+    if has_unused_nodes or not all(isinstance(x, torch.nn.Parameter) for x in others):
+        skip_unused_nodes(ctx)
 
 
 def _replayed(record: Record, reach: Reach, given: dict[int, torch.Tensor], keys: list[int]) -> Gradients:

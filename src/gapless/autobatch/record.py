@@ -27,6 +27,14 @@ class Reach(NamedTuple):
     sources: set[Source]
 
 
+def takes_gradient(x: torch.Tensor) -> bool:
+    """A view that was taken under `no_grad` claims to need one. Once its base has changed, torch refuses it any."""
+    try:
+        return x.requires_grad and (x.grad_fn is not None or x.is_leaf)
+    except RuntimeError:
+        return False
+
+
 class Change:
     """A tensor that may be written to, and its `values` before that. Without them, it is taken to have changed.
 
@@ -75,7 +83,7 @@ class Record:
         self.inputs.update((id(x), x) for program in set(self.programs) for x in program.held)
         self.versions = dict(zip(self.inputs, map(version_of, self.inputs.values()), strict=True))
         self.changes: list[Change] = []
-        self._originals: list[torch.Tensor] = []  # kept alive, so that their ids stay theirs
+        self._originals: dict[int, torch.Tensor] = {}  # kept alive, so that their ids stay theirs
 
     def reach(self, results: Sequence[int]) -> Reach:
         """From the results that have a gradient. It visits every node, so it is spelled out for speed."""
@@ -122,14 +130,17 @@ class Record:
                 return True
         return False
 
+    def original(self, key: int) -> torch.Tensor:
+        return self._originals.get(key, self.inputs[key])
+
     def before_write(self, key: int) -> None:
         """Keeps the input's values for a replay. A copy of a large buffer for each write would cost too much."""
         x = self.inputs[key]
         if id(x) == key and x.numel() <= MOST_COPIED and version_of(x) == self.versions[key]:
             with torch.inference_mode(False), torch.enable_grad():
-                self.inputs[key] = x.clone()
+                self.inputs[key] = x.clone() if takes_gradient(x) else x.detach().clone()
             self.versions[key] = version_of(self.inputs[key])
-            self._originals.append(x)
+            self._originals[key] = x
 
     def saved_inputs(self, reach: Reach) -> set[int]:
         """The ids of the inputs whose values this backward pass may need."""

@@ -209,6 +209,7 @@ class Recorder(TorchFunctionMode):
             return tuple(self.__torch_function__(_INDEX, (), (args[0], n)) for n in range(len(call.metas)))
         alias, is_same = call.outputs[0][1:]
         if is_same and call.container is None:
+            current.size_reads += call.is_random  # dropout returns its operand only if that is empty
             return operands[alias]  # type: ignore[index]
         viewed = operands[alias or 0]
         if call.is_view and type(viewed) is torch.Tensor and not (viewed.requires_grad or self.is_tracing):

@@ -11,7 +11,7 @@ from .batches import Batch
 from .calls import in_state
 from .execute import Executor
 from .graph import Node, Program, Step, Value, located
-from .record import Reach, Record
+from .record import Reach, Record, takes_gradient
 from .report import MapReport
 
 
@@ -79,5 +79,5 @@ class Replay:
                     f"a tensor of shape {tuple(x.shape)} that gapless.map read has since been changed in place, and "
                     "this backward pass must compute a part of the batch again. Change a clone of it instead."
                 )
-            self.aliases[key] = Batch(x.view_as(x) if x.requires_grad else x, None)
+            self.aliases[key] = Batch(x.view_as(x) if takes_gradient(x) else x.detach(), None)
         return self.aliases[key]

@@ -17,10 +17,8 @@ from ..torch_private_map import function_of, skip_backward_if, tensor_hooks
 _MARK = "gapless.map skips it when unused"
 
 
-def skip_when_unused(start: Any, tensors: Sequence[torch.Tensor]) -> None:
-    """For all the nodes that the node `start` leads to, and the hooks of these tensors."""
-    for x in tensors:
-        _skip_hooks(x)
+def skip_unused_nodes(start: Any) -> None:
+    """For all the nodes that the node `start` leads to."""
     stack = [start]
     while stack:
         for node, _ in stack.pop().next_functions:
@@ -32,7 +30,7 @@ def skip_when_unused(start: Any, tensors: Sequence[torch.Tensor]) -> None:
                 vars(node)[_MARK] = True
                 _skip_function(node)
             elif hasattr(node, "variable"):
-                _skip_hooks(node.variable)
+                skip_unused_hooks(node.variable)
             elif _MARK in node.metadata:
                 continue
             else:
@@ -51,7 +49,7 @@ class SkippingHook:
         return None if grad is None else self._hook(grad)
 
 
-def _skip_hooks(x: torch.Tensor) -> None:
+def skip_unused_hooks(x: torch.Tensor) -> None:
     hooks = tensor_hooks(x)
     for key, hook in list(hooks.items()):
         if type(hook) is not SkippingHook:

@@ -75,9 +75,16 @@ def attend(
     if group.keep is not None:
         found = _attend_with_masks(group, *operands, *args, **kwargs)
         return found.squeeze(1) if rank == 2 else found
+    _require_no_nan(*operands[:2])
     is_single = rank == 4 and all(call.metas[0].shape[0] == 1 for call in set(group.calls))
     found = op(*(x.squeeze(1) if is_single and x is not None else x for x in operands), *args, **kwargs)
     return found.unsqueeze(1) if is_single else found.squeeze(1) if rank == 2 else found
+
+
+def _require_no_nan(query: torch.Tensor, key: torch.Tensor) -> None:
+    """torch's fused kernel gives zeros for a query whose scores are all NaN. A call alone may not take that kernel."""
+    if query.is_cpu and RaggedTensor not in (type(query), type(key)):
+        require(not (query.detach().sum() + key.detach().sum()).isnan(), "it has a NaN")
 
 
 def _attend_with_masks(
