@@ -4,12 +4,16 @@ It also tests the methods that torch calls on a subclass, which can't be moved h
 `_load_from_state_dict` and `__prepare_scriptable__`.
 """
 
+import contextlib
 import functools
+import sys
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch._functorch import eager_transforms, pyfunctorch, vmap
 from torch.autograd import forward_ad
 from torch.utils import _device, _python_dispatch, _pytree
@@ -483,3 +487,89 @@ def new_rows(x: torch.Tensor, level: int) -> torch.Tensor | None:
 def new_batched(rows: torch.Tensor, level: int) -> torch.Tensor:
     """The reverse of `new_rows`."""
     return _functorch._add_batch_dim(rows, 0, level)
+
+
+# Whether the running backward pass has `retain_graph=True`.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+# The torch function modes that are on, the innermost last.
+function_modes = torch.overrides._get_current_function_mode_stack
+# Inside this context, all `torch.func` transforms are set aside.
+outside_transforms = pyfunctorch.temporarily_clear_interpreter_stack
+# `as_subclass(cls, tensor)`: a detached alias. Unlike a change of `__class__`, this turns `__torch_dispatch__` on.
+as_subclass = torch.Tensor._make_subclass
+
+# Functions that torch looks up for each call, and so that can be replaced: what holds each, and its name.
+# Every `Function.apply` comes here, also one that a program keeps under another name.
+APPLY_FUNCTION = torch.autograd.function._SingleLevelFunction, "apply"
+# Saves the arguments of a checkpoint with `use_reentrant=False`.
+START_CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+# Each tensor that is passed to a `torch.func` transform is the first argument of one of these.
+ENTER_GRAD, ENTER_VMAP = (eager_transforms, "_wrap_for_grad"), (vmap, "_add_batch_dim")
+SET_DEFAULT_DTYPE = torch._C, "_set_default_dtype"
+
+
+def compiler_choice() -> tuple[Any, str] | None:
+    """Likewise, once the compiler is imported. A compiled function runs as plain Python if this one returns None."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return (frames, "_callback_from_stance") if hasattr(frames, "_callback_from_stance") else None
+
+
+@contextlib.contextmanager
+def only_modes(modes: Sequence[Any]) -> Iterator[None]:
+    """Inside, exactly these torch function modes are on, subclasses see calls, and no `torch.func` transform does."""
+
+    def replace(stack: Sequence[Any]) -> None:
+        _take_modes()
+        for mode in stack:
+            torch._C._push_on_torch_function_stack(mode)
+
+    before = function_modes()
+    try:
+        replace(modes)
+        with with_torch_function(), outside_transforms():
+            yield
+    finally:
+        replace(before)
+
+
+@contextlib.contextmanager
+def in_secret() -> Iterator[None]:
+    """For trial calls: no mode sees them, and no hook gets what they save for backward."""
+    autograd: Any = torch._C._autograd
+    is_hooked = autograd._top_saved_tensors_default_hooks(True) is not None
+    if is_hooked:
+        autograd._push_saved_tensors_default_hooks(lambda x: None, lambda x: None)
+    try:
+        with without_torch_function(), unobserved():
+            yield
+    finally:
+        if is_hooked:
+            autograd._pop_saved_tensors_default_hooks()
+
+
+def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """What `register_hook` has added. A change to the dict takes effect."""
+    return tensor._backward_hooks or {}
+
+
+def function_of(node: Any) -> type:
+    """The custom autograd function that made a node."""
+    return node._forward_cls
+
+
+def skip_backward_if(node: Any, is_skipped: Callable[[], bool]) -> None:
+    """A custom autograd function's node then gives no gradients, and does not run, whenever the condition holds."""
+    reference = weakref.ref(node)
+
+    def guarded(name: str) -> Callable[..., Any]:
+        def apply(*grads: Any) -> Any:
+            ctx: Any = reference()
+            if is_skipped():
+                return (None,) * len(ctx.needs_input_grad)
+            return getattr(type(ctx), name)(ctx, *grads)
+
+        return apply
+
+    for name in ("apply", "apply_boxed"):
+        if hasattr(node, name):
+            setattr(node, name, guarded(name))

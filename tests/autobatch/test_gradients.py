@@ -24,7 +24,7 @@ def assert_same_gradients(fn, items, parameters, loss, interleave=False):
             x.grad = None
         torch.manual_seed(0)
         loss(mapper(fn, items)).backward()
-        found.append([x.grad for x in leaves])
+        found.append([None if x.grad is None else x.grad.to_dense() for x in leaves])
     assert_close(*found)
     return found[0]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private_map import keeps_graph, tensor_hooks
+from ..torch_private import keeps_graph, tensor_hooks
 from .batches import Batch
 from .record import Reach, Record, takes_gradient
 from .replay import Replay

@@ -24,7 +24,9 @@ State = tuple[bool, tuple[tuple[str, torch.dtype], ...]]
 BLANKS = set(named("zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones"))
 BLANKS |= set(named("new_empty new_full new_tensor"))
 _NEVER_DEFERRED = BLANKS | {torch.autograd.grad}
-_NEVER_DEFERRED |= set(named("tensor as_tensor asarray cuda xpu pin_memory backward register_hook as_strided"))
+_NEVER_DEFERRED |= set(named("cuda xpu pin_memory backward register_hook as_strided"))
+# Nor are these. They go by name, since `torch.tensor` may be a wrapper, which is not the op that a mode is given.
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray")
 _MEASURED = set(named("lstm gru rnn_tanh rnn_relu"))  # on meta tensors these take a millisecond a step
 
 
@@ -95,7 +97,7 @@ class Call:
         self.is_random = self.randomness is not Randomness.NONE
         if _is_declared_writing(self):
             self.kind = Kind.WRITES
-        elif op not in _NEVER_DEFERRED and not _moves(self):
+        elif op not in _NEVER_DEFERRED and self.name not in _CONSTRUCTORS and not _moves(self):
             with contextlib.suppress(Exception), no_warnings():
                 self._infer()  # what fails here runs at once, and so raises its own error at the user's line
         self.metas = tuple(output.meta for output in self.outputs)

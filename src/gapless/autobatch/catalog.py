@@ -4,8 +4,10 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import torch
+
 from ..ragged.dispatch import Op
-from ..torch_private_map import unobserved
+from ..torch_private import in_secret
 from .calls import Call, Meta, State
 from .graph import Program, Step
 from .rules import signature_of
@@ -22,9 +24,10 @@ class _Signature:
 
 def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, constants: Hashable) -> Call:
     global _count
-    siblings = _families.get((op, state, constants)) or _families.setdefault((op, state, constants), {})
+    key = op, state, torch.get_default_dtype(), constants
+    siblings = _families.get(key) or _families.setdefault(key, {})
     if metas not in siblings:
-        with unobserved():
+        with in_secret():
             call = Call(op, args, kwargs, metas, state, constants)
         call.siblings, call.signature = siblings, _signatures.setdefault(signature_of(call), _Signature())
         siblings.setdefault(metas, call)  # only now, so that no other thread sees it without its signature

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from ..ragged.watch import SizeMode, watch
+from ..torch_private import has_mode
 from .calls import current_state, in_state
 from .graph import Node, current
 from .items import Cancelled, Items, contents
@@ -78,6 +80,8 @@ class Worker:
                 with torch.inference_mode(crew.is_inference), in_state(crew.state), contextlib.ExitStack() as modes:
                     if crew.device.type != "cpu":
                         modes.enter_context(crew.device)
+                    if crew.holds_ragged_sizes:  # so `fn` may use them, which needs their mode on this thread too
+                        self._watch = watch()
                     current.recorder = modes.enter_context(Recorder(crew.tape, self))
                     self._run_items()
             except Cancelled:
@@ -106,7 +110,7 @@ class Crew:
     def __init__(self, items: Items, tape: Tape) -> None:
         self.items, self.tape = items, tape
         self.state, self.is_inference = current_state(), torch.is_inference_mode_enabled()
-        self.device = torch.get_default_device()
+        self.device, self.holds_ragged_sizes = torch.get_default_device(), has_mode(SizeMode)
         self.is_serial, self._is_cancelled = keeps_state(items.fn), False
         self.waiting: list[Worker] = []
         self.signal: queue.SimpleQueue[Worker | None] = queue.SimpleQueue()
@@ -124,7 +128,9 @@ class Crew:
             return False
         if not waiting:
             return True
-        return not (self.is_serial or len(waiting) >= _MOST_WAITING or any(worker.needs_turn for worker in waiting))
+        if self.is_serial or len(waiting) >= _MOST_WAITING or self.tape.is_full():
+            return False
+        return not any(worker.needs_turn for worker in waiting)
 
     def run(self) -> None:
         try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..torch_private_map import unobserved
+from ..torch_private import in_secret
 from .calls import Call, Meta
 from .randomness import DROPOUTS, Randomness, dropout_rate, mask_shape
 
@@ -50,7 +50,7 @@ class Draw:
             if self.keep.numel():
                 self.keep.bernoulli_(1 - dropout_rate(call))
             return
-        with unobserved():
+        with in_secret():
             found = call([_like(meta).fill_(1).requires_grad_(meta.requires_grad) for meta in call.inputs])
         if call.op in DROPOUTS:
             self.keep = found[0] != 0

@@ -9,7 +9,7 @@ import torch
 
 from ..ragged.dispatch import Op, name_of, named, setters
 from ..ragged.trees import leaves, mapped
-from ..torch_private import is_parameter, storage_id
+from ..torch_private import is_parameter, outside_transforms, storage_id
 from .calls import BLANKS, meta_of, tensors_in
 from .graph import Lazy, Node, current, family, located, make_real
 from .record import MOST_COPIED
@@ -19,7 +19,9 @@ from .unused import SkippingHook
 _READS = set(
     named("item tolist equal allclose is_nonzero __bool__ __int__ __float__ __index__ __format__ __contains__")
 )
-_CONSTANT_FACTORIES = set(named("zeros ones full arange eye linspace tensor zeros_like ones_like new_zeros new_ones"))
+# By name, since `torch.tensor` may be a wrapper, which is not the op that a mode is given.
+_CONSTANT_FACTORIES = {"tensor", "arange", "eye", "linspace", "full", "zeros", "ones"}
+_CONSTANT_FACTORIES |= {"zeros_like", "ones_like", "new_zeros", "new_ones"}
 _WATCHES = set(named("register_hook retain_grad"))
 # Pending calls that read the operand must run first: what is written through these is unseen.
 _EXPORTS = set(named("numpy __array__ data_ptr untyped_storage __dlpack__ requires_grad_"))
@@ -71,7 +73,7 @@ class Eager:
         result = op(*args, **kwargs)
         if type(result) is torch.Tensor and result.layout is torch.strided and not result.is_nested:
             self.tape.own(storage_id(result), self.worker.item)
-        self.effects += op not in _CONSTANT_FACTORIES
+        self.effects += name_of(op) not in _CONSTANT_FACTORIES
         return result
 
     def run(self, op: Op, args: Any, kwargs: Any, targets: list[torch.Tensor] | None = None) -> Any:
@@ -107,19 +109,19 @@ class Eager:
         if lazies:
             reason = "it works in place" if targets else "it needs its operands' values"
             self.tape.report.alone[name_of(op), reason] += 1
-        if any(self.tape.owners.get(storage) != self.worker.item for storage in _storages(targets or [])):
+        if any(self.tape.owners.get(storage) != self.worker.item for storage in storages_of(targets or [])):
             self.worker.before_shared_change()
         self.realise(lazies)
         if targets or (op in _EXPORTS and storage_id(args[0]) in self.tape.awaited):
             self._before_write(targets or [])
         self._note_reads(tensors)
         if op in _SHARES_MEMORY:
-            for record, change in self.tape.records.before_change(_storages(tensors), most_copied=math.inf):
+            for record, change in self.tape.records.before_change(storages_of(tensors), most_copied=math.inf):
                 record.changes.append(change)
         if not targets or op in _CHANGES_NO_VALUES:
             return self.call(op, args, kwargs, tensors)
         most_copied = -1 if op == _SET_DATA else MOST_COPIED  # that leaves the old memory as it is
-        changes = self.tape.records.before_change(_storages(targets), most_copied)
+        changes = self.tape.records.before_change(storages_of(targets), most_copied)
         result = self.call(op, args, kwargs, tensors)
         for record, change in changes:
             if not change.is_seen_by_autograd():
@@ -132,8 +134,8 @@ class Eager:
             result = op(*args, **kwargs)
         finally:
             self.is_paused = was
-        if made := _storages(tensors_in(result)):
-            for storage in made - _storages(tensors):
+        if made := storages_of(tensors_in(result)):
+            for storage in made - storages_of(tensors):
                 self.tape.own(storage, self.worker.item)
         return result
 
@@ -147,7 +149,8 @@ class Eager:
         members = family(lazy)
         root, value = members[0], members[0]._value
         is_own, is_saved = not root._origin, root._is_saved or any(map(_is_operand, members))
-        make_real(lazy)
+        with outside_transforms():
+            make_real(lazy)
         if is_own:
             self.tape.own(storage_id(root), self.worker.item)
         if is_own and is_saved:
@@ -169,12 +172,12 @@ class Eager:
 
     def _note_reads(self, tensors: list[torch.Tensor]) -> None:
         readers, item = self.tape.readers, self.worker.item
-        for storage in _storages(tensors):
+        for storage in storages_of(tensors):
             readers[storage] = max(readers.get(storage, item), item)
 
     def _before_write(self, targets: list[torch.Tensor]) -> None:
         """What was recorded before must read the old values, and what earlier items have yet to do must come first."""
-        tape, item, storages = self.tape, self.worker.item, _storages(targets)
+        tape, item, storages = self.tape, self.worker.item, storages_of(targets)
         is_constant = not tape.constants.isdisjoint(storages)
         is_shared = any(tape.owners.get(storage) != item for storage in storages)
         is_read = any(storage in tape.awaited or storage in tape.views for storage in storages)
@@ -183,7 +186,7 @@ class Eager:
         last = self.worker.last_started() if is_constant else max((tape.readers.get(s, 0) for s in storages), default=0)
         if last > item:
             raise RuntimeError(_OUT_OF_ORDER.format(item=item, what="a tensor"))
-        self.realise([x for storage in storages for view in tape.views.pop(storage, ()) if type(x := view()) is Lazy])
+        self.realise([x for storage in storages for x in tape.take_views(storage)])
         if is_constant:
             tape.forget()
 
@@ -226,6 +229,6 @@ def _peek(lazy: Lazy) -> torch.Tensor:
     return batch.row(row)
 
 
-def _storages(tensors: list[torch.Tensor]) -> set[int]:
+def storages_of(tensors: list[torch.Tensor]) -> set[int]:
     plain = [x for x in tensors if type(x) is torch.Tensor or is_parameter(x)]
     return {storage_id(x) for x in plain if x.layout == torch.strided and not x.is_nested}

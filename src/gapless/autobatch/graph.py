@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private import become, without_torch_function
+from ..torch_private import as_subclass, become, without_torch_function
 from .batches import Batch, Column, Row
 from .calls import Call, Meta
 from .draws import Draw
@@ -146,10 +146,11 @@ class Lazy(torch.Tensor):
     _meta: Meta
     _token: object  # for keys: the meta, or something that also tells which shared tensor it is
     _origin: Origin | None = None
-    _number = 0  # among the results of its origin's call
+    _number: int = 0  # among the results of its origin's call
     _views: list[weakref.ref[Lazy]] | None = None
-    _uses = _view_uses = 0  # the calls that have taken it, and those of them that made views
-    _is_saved = False  # for the backward pass of the call that made it, perhaps
+    _uses: int = 0  # the calls that have taken it
+    _view_uses: int = 0  # those of them that made views
+    _is_saved: bool = False  # for the backward pass of the call that made it, perhaps
 
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -157,6 +158,28 @@ class Lazy(torch.Tensor):
         if recorder is None:
             raise RuntimeError("a tensor from a gapless.map that failed, or runs on another thread, has no value.")
         return recorder.outside_mode(op, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached by code that skips `__torch_function__`. It is too late here to give the tensor its gradient."""
+        raise RuntimeError(
+            f"inside gapless.map, {op} got a tensor that has no value yet, from code that gapless can't see, such as "
+            "torch.Tensor(x), Variable(x) or an extension. Call x.data_ptr() first, which computes it."
+        )
+
+    def as_subclass(self, cls: Any) -> Any:
+        self.data_ptr()  # it is a plain tensor from here on
+        return self.as_subclass(cls)
+
+    @property
+    def __class__(self) -> type:
+        return Lazy
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        """That is how `gl.pack` and its kin make their result a ragged batch."""
+        self.data_ptr()
+        _set_class(self, cls)
 
     # These are asked so often that they skip the dispatch.
     shape = property(lambda self: self.size())
@@ -179,9 +202,12 @@ class Lazy(torch.Tensor):
         return iter([self[n] for n in range(len(self))])
 
 
+_FIELDS = frozenset(Lazy.__annotations__)
+_set_class = vars(object)["__class__"].__set__
+
+
 def new_lazy(value: Value, meta: Meta) -> Lazy:
-    lazy: Any = meta.blank.data  # a third of the cost of `as_subclass`
-    lazy.__class__ = Lazy
+    lazy = as_subclass(Lazy, meta.blank)
     lazy._value = value
     lazy._meta = lazy._token = meta
     return lazy
@@ -214,7 +240,10 @@ def make_real(lazy: Lazy) -> None:
                     real = real.clone(memory_format=torch.contiguous_format)
                 else:
                     real = real.new_empty_strided(meta.shape, meta.stride).copy_(real)
+            added = {name: value for name, value in vars(member).items() if name not in _FIELDS}  # by the user
+            _set_class(member, torch.Tensor)
             become(member, real)
+            vars(member).update(added)
 
 
 def _own_view(origin: Origin, number: int) -> torch.Tensor:

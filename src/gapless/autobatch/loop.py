@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..kernels.devices import SlowPathWarning
-from ..torch_private_map import function_modes, only_modes
+from ..torch_private import function_modes, only_modes
 from .calls import current_state, in_state
 from .graph import Node, current
 from .items import Cancelled, Items
@@ -67,6 +67,7 @@ class Loop:
 
     def wait(self, needed: Sequence[Node] | None = None) -> None:
         self._run(needed)
+        self._tape.collector.collect_if_due()
         if self._tape.failure:
             raise Cancelled
 

@@ -10,12 +10,12 @@ from torch import nn
 from ..ragged.dispatch import Op
 from ..ragged.trees import leaves, mapped
 from ..sparse import SparseLinear
-from ..torch_private import hooks_ever_added, storage_id, without_torch_function
+from ..torch_private import hooks_ever_added, is_transformed, storage_id, without_torch_function
 from . import catalog
 from .batches import Batch
 from .calls import Meta, Operand, filled, tensors_in
 from .graph import Lazy, Node, Program, Step, Value, current, family
-from .purity import Guard, guards_if_pure
+from .purity import Guards, guards_if_pure
 from .recorder import Recorder, Unrecordable, state
 from .tape import Shared
 
@@ -26,7 +26,7 @@ _TENSORS = {Shared, Meta}
 class _Traced(NamedTuple):
     program: Program
     result: Any  # with an Operand for each output, or `tuple` if it is just a tuple of them
-    guards: list[Guard]
+    guards: Guards
     reads_sizes: bool  # if not, the same steps serve all sizes
 
 
@@ -37,17 +37,15 @@ class _Facts:
         self.module, self.guards = module, guards_if_pure(module)
         self.is_scope = next(module.children(), None) is not None or next(module.parameters(), None) is not None
         held = [x for part in module.modules() for x in (*part.buffers(False), *vars(part).values())]
-        self.tensors = (
-            set(map(id, leaves([*held, *(guard.value for guard in self.guards or ())])))
-            if self.guards is not None
-            else set()
-        )
+        self.tensors = set(map(id, leaves([*held, *self.guards.values]))) if self.guards else set()
         self.signatures: dict[Hashable, object] = {}
 
 
-def call_module(recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def call_module(recorder: Recorder, stock: Op, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """`stock` is torch's own `Module.__call__`."""
-    if recorder.eager.at_once or (recorder.is_tracing and type(module) in _ONE_OP):  # cheaper than a merge of its own
+    if recorder.eager.at_once or is_transformed():
+        return stock(module, *args, **kwargs)
+    if recorder.is_tracing and type(module) in _ONE_OP:  # cheaper than a merge of its own
         return stock(module, *args, **kwargs)
     key: list[Any] = [id(module), hooks_ever_added(), state(), *kwargs]
     operands: list[Any] = []
@@ -59,7 +57,7 @@ def call_module(recorder: Recorder, stock: Op, module: nn.Module, args: Any, kwa
         traced = recorder.tape.modules.get(tuple(key))
         if traced is None and key:
             traced = _resized(recorder, key)
-        if traced and (not traced.guards or all(names.get(name) is value for names, name, value in traced.guards)):
+        if traced and traced.guards.hold():
             outputs = recorder.add(traced.program, operands, sys._getframe(2))
             current.size_reads += traced.reads_sizes
             return tuple(outputs) if traced.result is tuple else filled(traced.result, outputs)
@@ -87,11 +85,12 @@ def _record(
     """Op by op. If that shows that it is safe, the nodes are then merged, and the next such call skips the Python."""
     tape, name = recorder.tape, (id(module), hooks_ever_added())
     facts = tape.modules.get(name) or tape.modules.setdefault(name, _Facts(module))
+    guards = facts.guards if facts.guards and facts.guards.hold() else None
     before = [x._value if type(x) is Lazy else x for x in operands]
     reads = current.size_reads
     start, effects, scope = len(tape.pending), recorder.eager.effects, recorder.scope
     recorder.scope, was_tracing = id(module) if facts.is_scope else scope, recorder.is_tracing
-    recorder.is_tracing = bool(key) and facts.guards is not None
+    recorder.is_tracing = bool(key) and guards is not None
     try:
         if isinstance(module, SparseLinear) and args:
             recorder.eager.call(getattr, (module, "weight"), {}, [])  # clears its stored zeros, which changes nothing
@@ -100,14 +99,14 @@ def _record(
         result = stock(module, *args, **kwargs)
     finally:
         recorder.scope, recorder.is_tracing = scope, was_tracing
-    recorder.eager.effects += facts.guards is None
+    recorder.eager.effects += guards is None
     has_list = any(type(token) is tuple and token[:1] == (list,) for token in key)  # which it might add to
-    if key and operands and facts.guards is not None and not has_list:
+    if key and operands and guards is not None and not has_list:
         is_clean = effects == recorder.eager.effects and len(tape.pending) > start
         with without_torch_function():
             reads_sizes = current.size_reads != reads
             merged = is_clean and _merged(recorder, facts, key, operands, before, start, result)
-        tape.modules[key] = merged and _Traced(merged[0], merged[1], facts.guards, reads_sizes)
+        tape.modules[key] = merged and _Traced(merged[0], merged[1], guards, reads_sizes)
         if merged and not reads_sizes:
             tape.modules[_Traced, _sizeless(key)] = tape.modules[key], catalog.Resizer(merged[0], _metas(key))
     return result

@@ -1,16 +1,17 @@
 """Reads bytecode to tell whether a module's Python may be skipped, and whether a function keeps state."""
 
-import builtins
 import dis
 import functools
 import math
 import types
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..torch_private import has_hooks
+from ..torch_private import has_hooks, own_parameters, tables_of
 
 _EFFECTS = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "YIELD_VALUE"}
 _LOOPS = {"FOR_ITER", "JUMP_BACKWARD"}  # a loop's calls batch with each other, so they must stay apart
@@ -22,11 +23,28 @@ _DRAWS = {"manual_seed", "seed", "save", "load", "backward"}
 
 
 class Guard(NamedTuple):
-    """A global that must keep its value."""
+    """A global or an attribute of a class that must keep its value."""
 
-    names: dict[str, Any]
+    names: Mapping[str, Any]
     name: str
     value: Any
+
+
+class Guards:
+    """What a module's calls depend on, and that may change with no `setattr` on a module, as in `functional_call`."""
+
+    def __init__(self, parts: list[nn.Module], names: list[Guard]) -> None:
+        self._names = list({(id(guard.names), guard.name): guard for guard in names}.values())
+        self._tables = [table.values() for part in parts for table in (own_parameters(part), *tables_of(part)[1:])]
+        self._members = list(chain.from_iterable(self._tables))  # kept alive, so that their ids stay theirs
+        self._ids = list(map(id, self._members))
+        self.values = [guard.value for guard in self._names]
+
+    def hold(self) -> bool:
+        for names, name, value in self._names:
+            if names.get(name) is not value:
+                return False
+        return list(map(id, chain.from_iterable(self._tables))) == self._ids
 
 
 class _Code(NamedTuple):
@@ -52,9 +70,10 @@ def keeps_state(function: Any) -> bool:
     return isinstance(code := getattr(function, "__code__", None), types.CodeType) and _read(code).keeps_state
 
 
-def guards_if_pure(module: nn.Module) -> list[Guard] | None:
+def guards_if_pure(module: nn.Module) -> Guards | None:
     """None unless a call does nothing but torch ops, which its operands' shapes and the module's attributes decide."""
     parts, guards, seen = list(module.modules()), list[Guard](), set[Any]()
+    classes = [vars(kind) for kind in {kind for part in parts for kind in type(part).__mro__} - {nn.Module}]
 
     def is_pure(value: Any) -> bool:
         if isinstance(value, tuple):
@@ -70,36 +89,28 @@ def guards_if_pure(module: nn.Module) -> list[Guard] | None:
 
     def is_pure_function(function: types.FunctionType) -> bool:
         seen.add(function)
-        code, cells = (
-            _read(function.__code__),
-            dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)),
-        )
-        if not code.is_plain or cells.keys() - {"__class__"} or code.attributes & _DRAWS:
+        code, enclosing = _read(function.__code__), set(function.__code__.co_freevars) - {"__class__"}
+        if not code.is_plain or enclosing or code.attributes & _DRAWS:
             return False
         for name in code.globals:
             if name in function.__globals__:
                 guards.append(Guard(function.__globals__, name, function.__globals__[name]))
-            if not (
-                is_pure(guards[-1].value)
-                if name in function.__globals__
-                else name in _BUILTINS and hasattr(builtins, name)
-            ):
+                if not is_pure(function.__globals__[name]):
+                    return False
+            elif name not in _BUILTINS:
                 return False
-        reached = [value for part in parts for name in code.attributes for value in _attributes(part, name)]
+        inherited = [Guard(names, name, names[name]) for names in classes for name in code.attributes if name in names]
+        guards.extend(inherited)
+        reached = [value.fget if isinstance(value, property) else value for _, _, value in inherited]
+        reached += [vars(part).get(name) for part in parts for name in code.attributes]
         return is_pure((*reached, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
 
     held = [value for part in parts for value in vars(part).values() if callable(value)]  # such as an activation
     if any(map(has_hooks, parts)) or not is_pure((*(part.forward for part in parts), *held)):
         return None
-    return [guard for guard in guards if not isinstance(guard.value, types.ModuleType)]
+    return Guards(parts, [guard for guard in guards if not isinstance(guard.value, types.ModuleType)])
 
 
 def _is_trusted(function: Any) -> bool:
     home = getattr(function, "__module__", None) or ""
     return home in ("torch", "math") or home.startswith(("torch.nn.", "torch._C", "torch.functional", "gapless."))
-
-
-def _attributes(module: nn.Module, name: str) -> list[Any]:
-    """What the name may mean on a module: also through `super()`. Parameters and submodules need no look."""
-    found = [vars(kind)[name] for kind in type(module).__mro__ if name in vars(kind) and kind is not nn.Module]
-    return [*(value.fget if isinstance(value, property) else value for value in found), *[vars(module).get(name)]]

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ..kernels.spmm import Pattern
 from ..kernels.spmm.reading import Reader
 from ..ragged.dispatch import Op, getters, named, writes_first_operand
-from ..torch_private import is_any_autocast_enabled, is_parameter, storage_id, without_torch_function
+from ..torch_private import is_any_autocast_enabled, is_parameter, is_transformed, storage_id, without_torch_function
 from . import catalog
 from .batches import Batch
 from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, written
@@ -73,7 +73,7 @@ class Recorder(TorchFunctionMode):
         if op in _METADATA and args:
             current.size_reads += op in _SIZES and not is_parameter(args[0])
             return op(args[0]._meta.blank if type(args[0]) is Lazy else args[0], *args[1:], **kwargs or {})
-        if self.eager.at_once:
+        if self.eager.at_once or is_transformed():
             return self.eager.run(op, args, kwargs or {}, _suspected_targets(op, args, kwargs or {}))
         key: list[Any] = [op, self.scope, state()]
         operands: list[Any] = []

@@ -65,7 +65,7 @@ class Tape:
         self._failed: set[Node] = set()  # with those that needed their values
         self._signatures: dict[Hashable, Signature] = {}
         self._older: list[weakref.ref[Lazy]] = []
-        self._executor, self._collector, self._living = Executor(report), Collector(), 0
+        self._executor, self.collector, self._living = Executor(report), Collector(), 0
 
     def share(self, parameter: torch.Tensor) -> Shared:
         self.constants.add(storage_id(parameter))
@@ -83,6 +83,10 @@ class Tape:
         for table in (self.entries, self.modules, self.parameters, self.constants):
             table.clear()
 
+    def take_views(self, storage: int) -> list[Lazy]:
+        """The lazy views of this memory, which must become plain ones before it is written to."""
+        return [x for view in self.views.pop(storage, ()) if type(x := view()) is Lazy]
+
     def is_full(self) -> bool:
         """Whether to flush before the next item, so that the memory of a long `map` has a bound."""
         return len(self.pending) > _MOST_PENDING or len(self.entries) + len(self.modules) > _MOST_KEYS
@@ -91,7 +95,7 @@ class Tape:
         if not self.pending and len(self.entries) + len(self.modules) > _MOST_KEYS:
             for table in (self.entries, self.modules, self._signatures):
                 table.clear()
-        self._collector.collect_if_due()
+        self.collector.collect_if_due()
 
     def pending_since(self, count: int) -> int:
         return len(self.pending) - bisect.bisect_left(self.pending, count, key=_NUMBER)

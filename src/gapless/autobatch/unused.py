@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from ..torch_private import backward_pass_id
-from ..torch_private_map import function_of, skip_backward_if, tensor_hooks
+from ..torch_private import backward_pass_id, function_of, skip_backward_if, tensor_hooks
 
 _MARK = "gapless.map skips it when unused"
 
