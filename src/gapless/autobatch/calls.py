@@ -45,7 +45,7 @@ class Meta:
             self.blank = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
 
 
-_meta = functools.lru_cache(1 << 16)(Meta)
+_meta = functools.lru_cache(1 << 14)(Meta)
 
 
 def meta_of(x: torch.Tensor) -> Meta:

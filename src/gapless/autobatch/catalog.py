@@ -1,4 +1,4 @@
-"""Every call that has been seen, kept from one `map` to the next: inferring a shape takes up to a millisecond."""
+"""The calls that were seen lately, kept from one `map` to the next: inferring a shape takes up to a millisecond."""
 
 import weakref
 from collections.abc import Hashable
@@ -12,8 +12,11 @@ from .calls import Call, Meta, State
 from .graph import Program, Step
 from .rules import signature_of
 
-_MOST_CALLS = 1 << 16
-_families: dict[Hashable, dict[tuple[Meta, ...], Call]] = {}  # calls that differ only in their operands
+Families = dict[Hashable, dict[tuple[Meta, ...], Call]]  # a family's calls differ only in their operands
+
+_MOST_CALLS = 1 << 13  # in a generation. Each takes 2 to 3 kB
+_young: Families = {}
+_old: Families = {}  # a call that is used again moves to the young ones, and the rest are dropped when those fill up
 _signatures: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
 _count = 0
 
@@ -23,17 +26,28 @@ class _Signature:
 
 
 def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, constants: Hashable) -> Call:
-    global _count
     key = op, state, torch.get_default_dtype(), constants
-    siblings = _families.get(key) or _families.setdefault(key, {})
-    if metas not in siblings:
+    siblings = _young.setdefault(key, {})
+    if call := siblings.get(metas):
+        return call
+    call = _old.get(key, {}).pop(metas, None)
+    if call is None:
         with in_secret():
             call = Call(op, args, kwargs, metas, state, constants)
-        call.siblings, call.signature = siblings, _signatures.setdefault(signature_of(call), _Signature())
-        siblings.setdefault(metas, call)  # only now, so that no other thread sees it without its signature
-        if (_count := (_count + 1) % _MOST_CALLS) == 0:
-            _families.clear()
-    return siblings[metas]
+        call.signature = _signatures.setdefault(signature_of(call), _Signature())
+    call.siblings = siblings
+    siblings[metas] = call  # only now, so that no other thread sees it without its signature
+    _count_call()
+    return call
+
+
+def _count_call() -> None:
+    global _count, _old, _young
+    _count += 1
+    if _count >= _MOST_CALLS:
+        _count, dropped, _old, _young = 0, _old, _young, {}
+        for siblings in list(dropped.values()):
+            siblings.clear()  # its calls refer to it, so they would wait for a full collection
 
 
 class Resizer:

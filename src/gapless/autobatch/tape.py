@@ -24,7 +24,7 @@ from .report import MapReport
 from .schedule import groups
 
 _MOST_PENDING = 1 << 18  # nodes, between items
-_MOST_KEYS = 1 << 15  # of calls and modules, likewise
+_MOST_KEYS = 1 << 14  # of calls and modules, likewise
 _NUMBER = operator.attrgetter("number")
 
 
