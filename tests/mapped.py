@@ -13,6 +13,27 @@ BOTH_WAYS = pytest.mark.parametrize("interleave", [False, True], ids=["in order"
 MAY_WAIT = pytest.mark.filterwarnings("ignore:gapless.map ran .* items one by one")
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
 def loop(fn, *iterables):
     return [fn(*arguments) for arguments in zip(*iterables, strict=False)]
 

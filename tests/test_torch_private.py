@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -284,3 +285,187 @@ def test_a_modules_hooks_and_tables_are_found():
 
 def test_data_parallel_asks_each_module_for_its_replica():
     assert f"module.{torch_private.REPLICATE}()" in inspect.getsource(torch.nn.parallel.replicate)
+
+
+class Noting(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, op, types, args=(), kwargs=None):
+        self.seen.append((op, torch_private.has_mode(Noting)))
+        return op(*args, **(kwargs or {}))
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def test_it_is_known_whether_subclasses_see_calls():
+    assert torch_private.sees_subclasses()
+    for context in (torch_private.as_plain_tensors, torch_private.without_torch_function):
+        with context():
+            assert not torch_private.sees_subclasses()
+
+
+def test_an_op_can_be_hidden_from_a_dispatch_mode():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        with torch_private.unobserved():
+            x @ x
+        assert counter.get_total_flops() == 0
+        x @ x
+        assert counter.get_total_flops() == 16
+
+
+def test_a_mode_is_on_except_during_its_own_call():
+    with Noting() as mode:
+        assert torch_private.has_mode(Noting) and not torch_private.has_mode(int)
+        torch.ones(1)
+    assert mode.seen == [(torch.ones, False)] and not torch_private.has_mode(Noting)
+
+
+@torch_private.only_modes([])
+def test_an_outermost_mode_outlasts_the_blocks_that_it_was_added_in():
+    added = Noting()
+    try:
+        with torch.device("meta"), torch.overrides.BaseTorchFunctionMode():
+            torch_private.add_outermost_mode(added)
+            assert torch_private.function_modes()[1] is added
+    finally:
+        left = torch_private.function_modes()
+        with torch.overrides.BaseTorchFunctionMode() as other:
+            torch_private.remove_modes(Noting)
+            assert torch_private.function_modes() == [other]
+    assert left == [added]
+
+
+def test_a_function_is_intercepted_under_any_name(monkeypatch):
+    double, x, seen = Doubled.apply, torch.ones(1, requires_grad=True), []
+    context = torch.autograd.function.FunctionCtx
+    monkeypatch.setattr(*torch_private.APPLY_FUNCTION, None)  # so that both are put back
+    monkeypatch.setattr(context, "save_for_backward", context.save_for_backward)
+
+    def on_apply(original, cls, args, kwargs):
+        seen.append(cls)
+        return original(*args, **kwargs)
+
+    torch_private.intercept_functions(on_apply, lambda ctx, tensors: seen.extend(tensors))
+    y = double(x)
+    assert seen[0] is Doubled and seen[1] is x and y.grad_fn.saved_tensors[0] is x
+    assert torch_private.function_of(y.grad_fn) is Doubled
+
+
+def test_a_scripted_function_is_intercepted(monkeypatch):
+    double = torch.jit.CompilationUnit("def double(x):\n    return x * 2\n").double
+    monkeypatch.setattr(torch.jit.ScriptFunction, "__call__", vars(torch.jit.ScriptFunction)["__call__"])
+    torch_private.intercept_scripts(lambda call, function, args, kwargs: call(function, *args, **kwargs) + 1)
+    assert double(torch.ones(())) == 3 and double(x=torch.zeros(())) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*:DeprecationWarning")
+def test_copying_is_intercepted_and_still_known_to_devices_and_scripts(monkeypatch):
+    names = "tensor", "as_tensor", "asarray"
+    for name in names:
+        monkeypatch.setattr(torch, name, getattr(torch, name))
+    monkeypatch.setattr(torch.jit._builtins, "_builtin_table", dict(torch.jit._builtins._get_builtin_table()))
+    torch_private.intercept_copying((str,), lambda name, x: f"{name} of {x}")
+    assert [getattr(torch, name)("x") for name in names] == [f"{name} of x" for name in names]
+    with torch.device("meta"):
+        assert torch.tensor([1]).is_meta
+
+    def three():
+        return torch.tensor(3)
+
+    assert torch.jit.script(three)() == 3
+
+
+def test_a_backward_pass_says_whether_it_keeps_the_graph():
+    y, seen = torch.zeros((), requires_grad=True) * 2, []
+    y.register_hook(lambda _: seen.append(torch_private.keeps_graph()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]
+
+
+@torch_private.only_modes([])
+def test_the_modes_and_transforms_can_be_replaced_for_a_while():
+    inner, seen = Noting(), []
+
+    def run(x):
+        with torch_private.without_torch_function(), torch_private.only_modes([inner]):
+            seen.append((torch_private.function_modes(), torch_private.is_in_transform()))
+            torch.ones(1)
+        seen.append((torch_private.function_modes(), torch_private.is_in_transform()))
+        return x
+
+    with torch.overrides.BaseTorchFunctionMode() as outer:
+        torch.func.vmap(run)(torch.zeros(1))
+    assert seen == [([inner], False), ([outer], True)] and inner.seen == [(torch.ones, False)]
+
+
+def test_a_secret_call_is_seen_by_no_mode_and_no_hook():
+    x, saved = torch.ones(2, 2, requires_grad=True), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
+    with hooks, FlopCounterMode(display=False) as counter, Noting() as mode:
+        with torch_private.in_secret():
+            x @ x
+        assert not (saved or mode.seen or counter.get_total_flops())
+        x @ x
+        assert saved and mode.seen and counter.get_total_flops()
+
+
+def test_a_tensors_hooks_can_be_replaced():
+    x = torch.zeros((), requires_grad=True)
+    assert not torch_private.tensor_hooks(x)
+    key = x.register_hook(torch.neg).id
+    torch_private.tensor_hooks(x)[key] = lambda grad: grad * 5
+    assert torch.autograd.grad(x * 1, x)[0] == 5
+
+
+def test_a_functions_backward_pass_can_be_skipped():
+    x, answers = torch.ones((), requires_grad=True), [False, True]
+    y = Doubled.apply(x)
+    torch_private.skip_backward_if(y.grad_fn, answers.pop)
+    assert [torch.autograd.grad(y, x, retain_graph=True, allow_unused=True)[0] for _ in range(2)] == [None, 2]
+
+
+def test_a_subclass_sees_ops_that_skip_torch_function():
+    class Trap(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            raise LookupError
+
+    with pytest.raises(LookupError):
+        torch.Tensor(torch_private.as_subclass(Trap, torch.ones(1)))
+
+
+@pytest.mark.parametrize(
+    ("place", "call"),
+    [
+        (torch_private.START_CHECKPOINT, lambda x: checkpoint(torch.sin, x, use_reentrant=False)),
+        (torch_private.ENTER_GRAD, torch.func.grad(torch.sum)),
+        (torch_private.ENTER_VMAP, torch.func.vmap(torch.sin)),
+        (torch_private.SET_DEFAULT_DTYPE, lambda x: torch.set_default_dtype(x.dtype)),
+    ],
+)
+def test_torch_looks_these_functions_up_for_each_call(place, call, monkeypatch):
+    gl.pack([torch.ones(1)])  # the first batch wraps some of them for good
+    monkeypatch.setattr(*place, lambda *args, **kwargs: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        call(torch.ones(1))
+
+
+@pytest.mark.slow
+def test_the_compiler_can_be_declined(monkeypatch):
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    assert compiled(torch.zeros(())) == 1
+    monkeypatch.setattr(*torch_private.compiler_choice(), lambda callback: None)
+    assert compiled(torch.zeros(())) == 0

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gapless as gl
 from gapless.autobatch.replay import Replay
-from tests.mapped import BOTH_WAYS, MAY_WAIT, loop, sequences
+from tests.mapped import BOTH_WAYS, MAY_WAIT, Square, loop, sequences
 
 pytestmark = MAY_WAIT
 LENGTHS = [3, 6, 2, 5, 4]
@@ -37,17 +37,6 @@ def with_a_nan(lengths=LENGTHS, width=4):
     items = sequences(lengths, width)
     items[1].data[0, 0] = torch.nan
     return items
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.saved_tensors[0]
 
 
 BODIES = {

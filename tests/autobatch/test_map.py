@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import gapless as gl
-from tests.mapped import BOTH_WAYS, MAY_WAIT, assert_like_the_loop, sequences
+from tests.mapped import BOTH_WAYS, MAY_WAIT, Reversed, assert_like_the_loop, sequences
 
 pytestmark = MAY_WAIT
 LENGTHS = [3, 6, 2, 5, 4]
@@ -29,7 +29,7 @@ def nothing_is_left_behind():
             threading.active_count(),
             nn.Module.__call__,
             nn.Module.__setattr__,
-            vars(torch.autograd.Function)["apply"],
+            torch.autograd.graph.saved_tensors_hooks.__exit__,
             torch.autograd.graph.saved_tensors_hooks.__enter__,
             gc.get_threshold(),
         )
@@ -310,16 +310,6 @@ def test_hooks_run_for_each_item(interleave):
     assert shapes == [(8,)] * 10 and [grad.shape for grad in grads] == [(8,)] * 10
     with pytest.raises(RuntimeError, match="before anything uses it"):
         gl.map(lambda x: ((y := x * 2) + 1, y.retain_grad()), sequences(LENGTHS, 4))
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 2
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
 
 
 @BOTH_WAYS

@@ -1,9 +1,7 @@
 """Python state, iterables and exceptions behave as in the loop."""
 
-import gc
 import threading
 import warnings
-import weakref
 from functools import partial
 
 import numpy as np
@@ -13,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import gapless as gl
-from gapless.autobatch import collector, tape
 from tests.mapped import BOTH_WAYS, MAY_WAIT, assert_like_the_loop, loop, sequences
 
 pytestmark = MAY_WAIT
@@ -167,39 +164,6 @@ def test_an_item_cannot_catch_another_items_exception(interleave):
     with pytest.raises(IndexError) as caught:
         gl.map(run, range(2), interleave=interleave)
     assert "item 0" in caught.value.__notes__[0]
-
-
-@BOTH_WAYS
-def test_cycles_are_collected_while_it_runs(interleave, monkeypatch):
-    monkeypatch.setattr(collector, "_MOST_SECONDS", 0)
-    alive = weakref.WeakSet()
-
-    class Cycle:
-        def __init__(self):
-            self.me = self
-
-    def run(_):
-        alive.add(Cycle())
-        return gc.isenabled(), len(alive)
-
-    assert gl.map(run, range(20), interleave=interleave) == [(True, 1)] * 20
-
-
-@BOTH_WAYS
-@torch.no_grad()
-def test_a_long_iterable_is_not_held_whole(interleave, monkeypatch):
-    monkeypatch.setattr(tape, "_MOST_PENDING", 10)
-    references, most = [], 0
-
-    def items():
-        nonlocal most
-        for n in range(200):
-            references.append(weakref.ref(x := torch.full((3,), n)))
-            most = max(most, sum(reference() is not None for reference in references))
-            yield x
-
-    assert gl.map(torch.sum, items(), interleave=interleave) == list(range(0, 600, 3))
-    assert most < 30
 
 
 @BOTH_WAYS

@@ -14,22 +14,13 @@ from torch.utils._pytree import tree_flatten
 import gapless as gl
 from tests.differential.map_source import INVALID, WIDTH, Writer
 from tests.differential.ragged_program import assert_same, is_refusal
-from tests.mapped import loop
+from tests.mapped import Square, loop
 
 ARGUMENTS = ("number", "x", "h", "ids", "k", "tree")
 # What torch says when a backward pass meets a saved tensor that has changed.
 CHANGED = ("modified by an inplace operation", "has been modified inplace", "has been detached in-place")
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.saved_tensors[0]
+SQUARE = Square.apply  # bound before any `map` has begun
+SCRIPTED = torch.jit.CompilationUnit("def function(x):\n    return x.sin()\n").function
 
 
 class Net(nn.Module):
@@ -126,6 +117,7 @@ class Case:
             parameter.requires_grad_().data = weights.clone()
         items = [tuple(x.clone() if isinstance(x, torch.Tensor) else x for x in item) for item in self.items]
         names = {"torch": torch, "F": F, "Net": Net, "Square": Square, "net": self.net, "each": each}
+        names |= {"square": SQUARE, "scripted": SCRIPTED}
         names |= {"random": random, "noisy": noisy_layers(), **hooked_layers(self.net)}
         names |= {"stats": {"count": 1, "total": torch.ones(WIDTH).double()}, "log": [], "counter": itertools.count()}
         torch.manual_seed(7)

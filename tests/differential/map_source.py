@@ -67,6 +67,8 @@ net.attention($m, $m, $M, key_padding_mask=$M.sum(1), <need_weights=False|averag
 <torch.broadcast_tensors($t, $t)|torch.meshgrid($v, $m[:, 0], indexing='ij')|torch.atleast_2d($t, $s)>[<0|1>] * 1
 <(ids * $s).sum()|ids / 2 * $s.detach()|(ids - k).abs().max()|ids.sort(stable=True)[1]|ids.unique()|ids[:, None] == ids>
 torch.autograd.grad(($t * net.b).sin().sum(), net.b, create_graph=<True|False>)[0]
+<square($t)|scripted($t)|torch.func.vmap(torch.sin)($t)|torch.func.grad(lambda y: y.sin().sum())($t)>
+torch.func.functional_call(net.mlp, {'2.bias': $v}, $t)
 <sum(row * n for n, row in enumerate($m))|torch.stack(each(lambda row: row.sin() * $s, $m))>
 """.strip().splitlines()
 

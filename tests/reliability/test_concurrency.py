@@ -30,7 +30,7 @@ QUICK = [build if build is sparse_layer else pytest.param(build, marks=pytest.ma
 
 
 def process_state():
-    wrapped = torch.nn.Module.__call__, torch.nn.Module.__setattr__, vars(torch.autograd.Function)["apply"]
+    wrapped = torch.nn.Module.__call__, torch.nn.Module.__setattr__, torch.nn.Module.__delattr__
     return gc.isenabled(), gc.get_threshold(), torch.is_grad_enabled(), torch.is_inference_mode_enabled(), wrapped
 
 
