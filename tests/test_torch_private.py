@@ -335,16 +335,21 @@ def test_a_mode_is_on_except_during_its_own_call():
 @torch_private.only_modes([])
 def test_an_outermost_mode_outlasts_the_blocks_that_it_was_added_in():
     added = Noting()
-    try:
-        with torch.device("meta"), torch.overrides.BaseTorchFunctionMode():
-            torch_private.add_outermost_mode(added)
-            assert torch_private.function_modes()[1] is added
-    finally:
-        left = torch_private.function_modes()
-        with torch.overrides.BaseTorchFunctionMode() as other:
-            torch_private.remove_modes(Noting)
-            assert torch_private.function_modes() == [other]
-    assert left == [added]
+    with torch.device("meta"), torch.overrides.BaseTorchFunctionMode():
+        torch_private.add_outermost_mode(added)
+    assert torch_private.function_modes() == [added]
+    with torch.overrides.BaseTorchFunctionMode() as other:
+        torch_private.remove_modes(Noting)
+        assert torch_private.function_modes() == [other]
+
+
+@torch_private.only_modes([])
+def test_an_outermost_mode_outlasts_the_default_device():
+    added = Noting()
+    torch.set_default_device("meta")
+    torch_private.add_outermost_mode(added)
+    torch.set_default_device(None)
+    assert torch_private.function_modes() == [added]
 
 
 def test_a_function_is_intercepted_under_any_name(monkeypatch):

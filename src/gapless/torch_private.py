@@ -119,9 +119,10 @@ def has_mode(kind: type) -> bool:
 
 
 def add_outermost_mode(mode: Any) -> None:
-    """Each `with` block removes the innermost mode when it ends, except that `torch.device` expects to be outermost."""
+    """Each `with` block removes the innermost mode when it ends, but the default device's mode must stay outermost."""
     modes = _take_modes()
-    modes.insert(int(bool(modes) and isinstance(modes[0], _device.DeviceContext)), mode)
+    default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    modes.insert(int(bool(modes) and modes[0] is default_device), mode)
     for each in modes:
         torch._C._push_on_torch_function_stack(each)
 

@@ -135,6 +135,16 @@ def test_a_module_that_was_recorded_whole_sees_a_change(name):
     assert_close(trial(gl.map), trial(loop))
 
 
+class Swapping(Scaled):
+    def forward(self, x):
+        return torch.func.functional_call(self.layers, {"0.bias": x}, x * 1)
+
+
+def test_functional_call_inside_a_module():
+    module = Swapping()
+    assert_like_the_loop(module, list(torch.randn(3, 4)), parameters=module.parameters())
+
+
 def test_the_default_dtype_is_that_of_each_call():
     def run(x):
         single = (x > 0) * 0.1

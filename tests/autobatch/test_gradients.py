@@ -133,6 +133,16 @@ def test_a_replay_needs_the_inputs_as_they_were():
         losses[0].backward()
 
 
+def test_a_replay_reaches_an_input_that_has_since_been_detached():
+    leaves, found = sequences(LENGTHS, 4), []
+    for mapper in (gl.map, loop):
+        items = [x * 2 for x in leaves]
+        losses = mapper(lambda x: x.sin().sum(), items)
+        items[0].detach_()
+        found.append(torch.autograd.grad(losses[0], leaves[0]))
+    assert_close(*found)
+
+
 def through_data(x):
     y = x * 2
     z = y * y

@@ -48,7 +48,7 @@ def test_many_maps_over_new_shapes_keep_few_calls(interleave):
 @pytest.mark.usefixtures("small_tables")
 @torch.no_grad()
 def test_one_map_over_new_shapes_keeps_few_calls(interleave):
-    items, before, kept = [torch.randn(length) for length in range(1, 200)], living_calls(), []
+    items, before, kept = [torch.randn(length).double() for length in range(1, 200)], living_calls(), []
 
     def run(x):
         if len(x) == len(items):

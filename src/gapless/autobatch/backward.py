@@ -71,8 +71,8 @@ def _skip_unused(ctx: Any, record: Record, reach: Reach, has_unused_nodes: bool)
 
 def _replayed(record: Record, reach: Reach, given: dict[int, torch.Tensor], keys: list[int]) -> Gradients:
     """The gradients of the inputs with these ids."""
-    replay, creates_graph = Replay(record), torch.is_grad_enabled()
-    results = replay.run(list(given), reach, is_batched=not creates_graph)
+    replay, creates_graph = Replay(record, keys), torch.is_grad_enabled()
+    results = replay.run(list(given), reach)
     pairs = [(x, grad) for x, grad in zip(results, given.values(), strict=True) if x.requires_grad]
     aliases = {key: batch.tensor for key, batch in replay.aliases.items() if batch.tensor.requires_grad}
     if not pairs:

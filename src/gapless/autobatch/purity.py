@@ -19,7 +19,7 @@ _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _BUILTINS = {"len", "int", "float", "bool", "min", "max", "abs", "sum", "tuple", "isinstance", "super", "slice"}
 _BUILTINS |= {"ValueError", "TypeError", "RuntimeError", "AssertionError", "NotImplementedError"}
 _LIBRARIES = (torch, nn.functional, math)
-_DRAWS = {"manual_seed", "seed", "save", "load", "backward"}
+_HAVE_EFFECTS = {"manual_seed", "seed", "save", "load", "backward", "functional_call"}  # among torch's functions
 
 
 class Guard(NamedTuple):
@@ -90,7 +90,7 @@ def guards_if_pure(module: nn.Module) -> Guards | None:
     def is_pure_function(function: types.FunctionType) -> bool:
         seen.add(function)
         code, enclosing = _read(function.__code__), set(function.__code__.co_freevars) - {"__class__"}
-        if not code.is_plain or enclosing or code.attributes & _DRAWS:
+        if not code.is_plain or enclosing or (code.attributes | code.globals) & _HAVE_EFFECTS:
             return False
         for name in code.globals:
             if name in function.__globals__:

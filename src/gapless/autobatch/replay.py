@@ -16,14 +16,18 @@ from .report import MapReport
 
 
 class Replay:
-    """`aliases` stand for the record's inputs, so that the gradients stop there and fire none of the inputs' hooks."""
+    """`aliases` stand for the record's inputs, so that the gradients stop there and fire none of the inputs' hooks.
 
-    def __init__(self, record: Record) -> None:
+    `tracked` are the ids of the inputs that took a gradient when the record ran.
+    """
+
+    def __init__(self, record: Record, tracked: Sequence[int]) -> None:
         self._record, self.aliases = record, dict[int, Batch]()
+        self._tracked, self._creates_graph = set(tracked), torch.is_grad_enabled()
         self._programs: dict[Program, Program] = {}
         self._values: dict[int, Value] = {}
 
-    def run(self, results: Sequence[int], reach: Reach, is_batched: bool) -> list[torch.Tensor]:
+    def run(self, results: Sequence[int], reach: Reach) -> list[torch.Tensor]:
         """The results again. Calls run together only if they did before, and their gradients take the same way."""
         record = self._record
         with in_state((True, record.state[1])):
@@ -31,7 +35,8 @@ class Replay:
             for group in record.groups:
                 parts: dict[Hashable, list[Node]] = {}
                 for number in filter(nodes.__contains__, group):
-                    parts.setdefault(reach.flows[number].steps if is_batched else number, []).append(nodes[number])
+                    key = number if self._creates_graph else reach.flows[number].steps
+                    parts.setdefault(key, []).append(nodes[number])
                 for part in parts.values():
                     executor.run(part)
             return [batch.row(row) for batch, row in (located(self._values[number]) for number in results)]
@@ -74,10 +79,11 @@ class Replay:
         key = id(original)
         if key not in self.aliases:
             x = self._record.inputs[key]
-            if version_of(x) != self._record.versions[key]:
+            is_detached = key in self._tracked and not takes_gradient(x)  # since the record ran
+            if version_of(x) != self._record.versions[key] or (is_detached and self._creates_graph):
                 raise RuntimeError(
                     f"a tensor of shape {tuple(x.shape)} that gapless.map read has since been changed in place, and "
                     "this backward pass must compute a part of the batch again. Change a clone of it instead."
                 )
-            self.aliases[key] = Batch(x.view_as(x) if takes_gradient(x) else x.detach(), None)
+            self.aliases[key] = Batch(x.view_as(x) if takes_gradient(x) else x.detach().requires_grad_(is_detached), None)
         return self.aliases[key]
