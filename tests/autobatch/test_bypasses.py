@@ -1,5 +1,6 @@
 """Code that a torch function mode does not see, and changes that no `setattr` shows, get the loop's answer or raise."""
 
+import threading
 import warnings
 from functools import partial
 
@@ -69,6 +70,34 @@ def test_other_such_code_raises_and_names_a_way_out(wrap):
         return wrap(y) + 1
 
     assert_like_the_loop(computed_first, items)
+
+
+def in_a_thread(x):
+    thread = threading.Thread(target=lambda: x.detach().add_(1))
+    thread.start()
+    thread.join()
+
+
+@torch.no_grad()
+def by_set(x):
+    x.set_(torch.ones(4))
+
+
+@pytest.mark.parametrize("shared", [torch.Tensor, nn.Parameter])
+@pytest.mark.parametrize("write", [in_a_thread, by_set])
+def test_an_unseen_write_raises(write, shared):
+    total = shared(torch.zeros(4))
+    with pytest.raises(RuntimeError, match=r"was changed where it can't see.*a clone"):
+        gl.map(lambda x: (x + total, write(total)), torch.randn(3, 4))
+
+
+def test_a_gradient_is_read_before_a_backward_pass_adds_to_it():
+    def trial(mapper):
+        weight = nn.Parameter(torch.ones(4))
+        weight.grad = torch.ones(4)
+        return mapper(lambda loss: (weight.grad * 2, loss.backward()), [weight.sum() for _ in range(3)])
+
+    assert_close(trial(gl.map), trial(loop))
 
 
 def test_an_attribute_of_a_tensor_is_kept():

@@ -137,10 +137,23 @@ def test_a_replay_reaches_an_input_that_has_since_been_detached():
     leaves, found = sequences(LENGTHS, 4), []
     for mapper in (gl.map, loop):
         items = [x * 2 for x in leaves]
-        losses = mapper(lambda x: x.sin().sum(), items)
+        losses = mapper(lambda x: (x + 1).sin().sum(), items)
         items[0].detach_()
         found.append(torch.autograd.grad(losses[0], leaves[0]))
     assert_close(*found)
+
+
+def test_a_replay_passes_over_a_view_that_was_taken_without_gradients():
+    weight = nn.Parameter(torch.randn(4, 4).double())
+
+    def run(x):
+        with torch.set_grad_enabled(len(x) != LENGTHS[1]):
+            row = weight[1]
+        y = (x * weight[0]).sum()
+        y.item()
+        return (row * x).sum() + y
+
+    assert_same_gradients(run, sequences(LENGTHS, 4), [weight], lambda found: found[1], interleave=True)
 
 
 def through_data(x):

@@ -151,6 +151,11 @@ def is_tracked(x):
     return isinstance(x, torch.Tensor) and x.requires_grad
 
 
+def is_stopped(error):
+    """By gapless, or by torch in a backward pass, which `fn` may make too."""
+    return is_refusal(error) or any(words in str(error) for words in CHANGED)
+
+
 def compare_errors(case, mapper, expected):
     if "function that returns multiple views" in str(expected):  # in gl.map, the rows of `for row in x` are plain views
         return Counter(["invalid"])
@@ -181,7 +186,7 @@ def compare(case, seed):
     try:
         found, found_structure, in_loss = case.run(mapper)
     except Exception as error:
-        if is_refusal(error):
+        if is_stopped(error):
             return Counter(["functions refused"])
         raise
     assert found_structure == structure
@@ -202,7 +207,7 @@ def compare(case, seed):
     try:
         grads, hooks = case.gradients(in_loss, seed)
     except RuntimeError as error:
-        if not is_refusal(error) and not any(words in str(error) for words in CHANGED):
+        if not is_stopped(error):
             raise
         return tally + Counter(["backward passes refused"])
     assert hooks == expected_hooks, f"the backward hooks saw {hooks}, but {expected_hooks} alone"

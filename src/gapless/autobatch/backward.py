@@ -73,7 +73,7 @@ def _replayed(record: Record, reach: Reach, given: dict[int, torch.Tensor], keys
     """The gradients of the inputs with these ids."""
     replay, creates_graph = Replay(record, keys), torch.is_grad_enabled()
     results = replay.run(list(given), reach)
-    pairs = [(x, grad) for x, grad in zip(results, given.values(), strict=True) if x.requires_grad]
+    pairs = [(x, grad) for x, grad in zip(results, given.values(), strict=True) if x.grad_fn is not None]
     aliases = {key: batch.tensor for key, batch in replay.aliases.items() if batch.tensor.requires_grad}
     if not pairs:
         return [None] * len(keys)

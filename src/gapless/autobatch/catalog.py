@@ -9,7 +9,7 @@ import torch
 from ..ragged.dispatch import Op
 from ..torch_private import in_secret
 from .calls import Call, Meta, State
-from .graph import Program, Step
+from .graph import Program, Step, current
 from .rules import signature_of
 
 Families = dict[Hashable, dict[tuple[Meta, ...], Call]]  # a family's calls differ only in their operands
@@ -32,8 +32,12 @@ def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, 
         return call
     call = _old.get(key, {}).pop(metas, None)
     if call is None:
-        with in_secret():
-            call = Call(op, args, kwargs, metas, state, constants)
+        recorder, current.recorder = current.recorder, None  # the trial is no part of the item
+        try:
+            with in_secret():
+                call = Call(op, args, kwargs, metas, state, constants)
+        finally:
+            current.recorder = recorder
         call.signature = _signatures.setdefault(signature_of(call), _Signature())
     call.siblings = siblings
     siblings[metas] = call  # only now, so that no other thread sees it without its signature

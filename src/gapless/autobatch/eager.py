@@ -178,7 +178,7 @@ class Eager:
     def _before_write(self, targets: list[torch.Tensor]) -> None:
         """What was recorded before must read the old values, and what earlier items have yet to do must come first."""
         tape, item, storages = self.tape, self.worker.item, storages_of(targets)
-        is_constant = not tape.constants.isdisjoint(storages)
+        is_constant = not tape.constants.keys().isdisjoint(storages)
         is_shared = any(tape.owners.get(storage) != item for storage in storages)
         is_read = any(storage in tape.awaited or storage in tape.views for storage in storages)
         if is_constant or is_read or not targets or (is_shared and self.worker.is_overlapped()):
@@ -199,6 +199,7 @@ class Eager:
             )
         if op is not torch.autograd.grad:
             self.worker.before_shared_change()
+            self.worker.wait()  # recorded calls may read a gradient that it adds to
         return kwargs | {"retain_graph": True}
 
 

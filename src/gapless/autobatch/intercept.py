@@ -52,7 +52,7 @@ def _apply(recorder: Recorder, stock: Op, function: type, /, *args: Any, **kwarg
     recorder.tape.report.alone[function.__name__, "it is a custom autograd function"] += 1
     _compute(recorder, tensors)
     with without_torch_function():
-        is_read = not recorder.tape.awaited.isdisjoint(storages_of(tensors))
+        is_read = not recorder.tape.awaited.keys().isdisjoint(storages_of(tensors))
     if is_read:  # a kernel of its own may write to them unseen
         recorder.worker.wait()
     eager.at_once += 1

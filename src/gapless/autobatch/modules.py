@@ -10,7 +10,7 @@ from torch import nn
 from ..ragged.dispatch import Op
 from ..ragged.trees import leaves, mapped
 from ..sparse import SparseLinear
-from ..torch_private import hooks_ever_added, is_transformed, storage_id, without_torch_function
+from ..torch_private import hooks_ever_added, is_transformed, without_torch_function
 from . import catalog
 from .batches import Batch
 from .calls import Meta, Operand, filled, tensors_in
@@ -143,8 +143,8 @@ def _merged(
     kind = _sizeless([token for token in key[2:] if type(token) is not int])
     if facts.signatures.setdefault(kind, signature) is not signature:
         return False
-    tape.constants.update(storage_id(x) for step in steps for x in step.operands if isinstance(x, torch.Tensor))
     program = Program(steps, results, [x._meta for x in outputs], signature)  # type: ignore[attr-defined]
+    tape.note_constants(program.held)
     del tape.pending[start:]
     made = [draw for node in nodes for draw in (node.draws or {}).values()]
     draws = dict(zip(program.random, made, strict=True))

@@ -13,7 +13,14 @@ from torch.overrides import TorchFunctionMode
 from ..kernels.spmm import Pattern
 from ..kernels.spmm.reading import Reader
 from ..ragged.dispatch import Op, getters, named, writes_first_operand
-from ..torch_private import is_any_autocast_enabled, is_parameter, is_transformed, storage_id, without_torch_function
+from ..torch_private import (
+    is_any_autocast_enabled,
+    is_parameter,
+    is_transformed,
+    storage_id,
+    version_of,
+    without_torch_function,
+)
 from . import catalog
 from .batches import Batch
 from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, written
@@ -163,7 +170,8 @@ class Recorder(TorchFunctionMode):
         if shared := tape.parameters.get(id(x)):
             return shared.batch
         storage = storage_id(x)
-        tape.awaited.add(storage)
+        if storage not in tape.awaited:
+            tape.awaited[storage] = x, version_of(x)
         if tape.readers.get(storage, -1) < item:
             tape.readers[storage] = item
         if x.untyped_storage().resizable():
@@ -187,7 +195,7 @@ class Recorder(TorchFunctionMode):
             return Entry(call)
         if all(owners) and (call.is_view or op in _REPEATABLE) and call.first_entry is None and not call.is_random:
             results = call([owner.batch.tensor for owner in owners if owner])
-            self.tape.constants.update(map(storage_id, results))
+            self.tape.note_constants(results)
             return Entry(call, known=list(map(Shared, results)))
         steps, count = [Step(call, tuple(range(len(operands))))], len(operands)
         signature = self.tape.signature((call.signature, scope, *owners))

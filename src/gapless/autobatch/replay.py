@@ -85,5 +85,7 @@ class Replay:
                     f"a tensor of shape {tuple(x.shape)} that gapless.map read has since been changed in place, and "
                     "this backward pass must compute a part of the batch again. Change a clone of it instead."
                 )
-            self.aliases[key] = Batch(x.view_as(x) if takes_gradient(x) else x.detach().requires_grad_(is_detached), None)
+            if is_detached:
+                x = x.detach().requires_grad_()
+            self.aliases[key] = Batch(x.view_as(x) if takes_gradient(x) else x.detach(), None)
         return self.aliases[key]

@@ -5,12 +5,12 @@ import operator
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..torch_private import storage_id
+from ..torch_private import storage_id, version_of
 from .backward import attach
 from .batches import Batch
 from .calls import in_state, meta_of
@@ -26,6 +26,7 @@ from .schedule import groups
 _MOST_PENDING = 1 << 18  # nodes, between items
 _MOST_KEYS = 1 << 14  # of calls and modules, likewise
 _NUMBER = operator.attrgetter("number")
+Versions = dict[int, tuple[torch.Tensor, int]]  # by storage: a tensor, and its version when it was first read
 
 
 class Shared:
@@ -52,11 +53,11 @@ class Tape:
         self.entries: dict[Hashable, Any] = {}  # by an op's key
         self.modules: dict[Hashable, Any] = {}  # by a module call's key
         self.parameters: dict[int, Shared] = {}
-        # By storage: the item that made it, the last to read it, whether a pending node does, and whether any may.
+        # By storage: the item that made it, the last to read it, what pending nodes read, and what any node may.
         self.owners: dict[int, int] = {}
         self.readers: dict[int, int] = {}
-        self.awaited: set[int] = set()
-        self.constants: set[int] = set()
+        self.awaited: Versions = {}
+        self.constants: Versions = {}
         self.views: dict[int, list[weakref.ref[Lazy]]] = {}  # the lazy views of a plain tensor's storage
         self.snapshots: dict[int, Batch] = {}  # by the id of a tensor that NumPy may write to
         self.copies: list[Batch] = []  # all the snapshots that pending nodes read
@@ -68,8 +69,12 @@ class Tape:
         self._executor, self.collector, self._living = Executor(report), Collector(), 0
 
     def share(self, parameter: torch.Tensor) -> Shared:
-        self.constants.add(storage_id(parameter))
+        self.note_constants([parameter])
         return self.parameters.setdefault(id(parameter), Shared(parameter))
+
+    def note_constants(self, tensors: Iterable[torch.Tensor]) -> None:
+        for x in tensors:
+            self.constants.setdefault(storage_id(x), (x, version_of(x)))
 
     def own(self, storage: int, item: int) -> None:
         """Notes new memory. Its address may be that of memory which other items used."""
@@ -132,6 +137,7 @@ class Tape:
     def flush(self, is_last: bool = False) -> None:
         """After the last, views are taken again from their parents, so they need no values of their own."""
         start = time.perf_counter()
+        self._require_no_unseen_write()
         fresh = {id(lazy): lazy for reference in self.fresh if type(lazy := reference()) is Lazy}
         self.fresh.clear()
         self._older += map(weakref.ref, fresh.values())
@@ -154,6 +160,20 @@ class Tape:
             self._older[:] = {id(lazy): weakref.ref(lazy) for lazy in self._living_lazies()}.values()
             self._living = len(self._older)
         self.report.running += time.perf_counter() - start
+
+    def _require_no_unseen_write(self) -> None:
+        """A write that the recorder sees is held back until the calls before it have run."""
+        if not self.pending:
+            return
+        for x, version in (*self.awaited.values(), *self.constants.values()):
+            if version_of(x) != version:
+                error = RuntimeError(
+                    f"a tensor of shape {tuple(x.shape)} that gapless.map had yet to read was changed where it can't "
+                    "see: by another thread, an extension or set_. Pass the function a clone of it."
+                )
+                self._failed.update(self.pending)
+                self._fail(Failure(self.pending[0].item, self.pending[0].number, error))
+                return
 
     def _run(self, nodes: list[Node], record: Record | None) -> None:
         report, start, running = self.report, time.perf_counter(), 0.0
