@@ -214,7 +214,7 @@ def intercept_functions(on_apply: Callable[..., Any], on_save: Callable[..., Non
     save = context.save_for_backward
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return on_apply(super(base, cls).apply, cls, args, kwargs)  # type: ignore[misc]
+        return on_apply(super(base, cls).apply, cls, args, kwargs)
 
     def save_for_backward(ctx: Any, *tensors: Any) -> None:
         on_save(ctx, tensors)
