@@ -40,7 +40,7 @@ def test_5000_steps(build):
 
 
 def test_map_forgets_the_constants_of_earlier_steps(monkeypatch):
-    monkeypatch.setattr(catalog, "_MOST_CALLS", 8)
+    monkeypatch.setattr(catalog, "_MOST_CALLS", 4)  # in each of two generations
     before = len(catalog._signatures)
     for step in range(40):
         gl.map(lambda x, step=step: x.roll(step), [torch.ones(3)])
