@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import gapless as gl
 from gapless.autobatch.replay import Replay
-from tests.mapped import BOTH_WAYS, MAY_WAIT, Square, loop, sequences
+from tests.mapped import BOTH_WAYS, MAY_WAIT, Square, assert_like_the_loop, loop, sequences
 
 pytestmark = MAY_WAIT
 LENGTHS = [3, 6, 2, 5, 4]
@@ -83,6 +84,25 @@ def test_parameters_that_the_kept_items_do_not_use_get_none():
 
     grads = assert_same_gradients(run, sequences(LENGTHS, 4), layers.parameters(), lambda found: found[0] + found[3])
     assert grads[7] is None and not calls
+
+
+def test_an_operand_of_an_unused_output_gets_none():
+    layer = nn.Linear(4, 4).double()
+
+    def run(x):
+        grids = torch.meshgrid(x[-1] * 2, layer(x[0]), indexing="ij")
+        return grids[0 if len(x) == LENGTHS[1] else 1].sum()
+
+    grads = assert_same_gradients(run, with_a_nan(), layer.parameters(), sum)
+    assert grads[-2].isfinite().all()
+
+
+def test_attention_over_no_keys_keeps_a_nan():
+    def run(x):
+        keys = x.new_ones(0 if len(x) == LENGTHS[1] else 2, 4)
+        return F.scaled_dot_product_attention(x, keys, keys, dropout_p=0.5).detach()
+
+    assert_like_the_loop(run, [x.detach() for x in with_a_nan()], equal_nan=True)
 
 
 def test_what_came_before_an_unused_item_gets_none():

@@ -1,10 +1,13 @@
 """Where gradients go inside a program."""
 
+from collections.abc import Sequence
+
 from ..ragged.dispatch import named
 from .calls import Call
 from .graph import Program
 
 _LEND_ONLY_A_SHAPE = ("expand_as", "reshape_as", "view_as", "type_as", "to")  # their second operand gets no gradient
+_ONE_FOR_EACH_OPERAND = ("meshgrid", "broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d")
 _SAVE_NOTHING = set(named("add sub neg clone cat stack sum mean __add__ __radd__ __sub__ __rsub__ __neg__"))
 _SAVE_NO_RESULT = _SAVE_NOTHING | set(named("mul matmul linear embedding __mul__ __rmul__ __matmul__"))
 
@@ -15,6 +18,15 @@ def may_save_its_operands(call: Call) -> bool:
 
 def may_save_its_result(program: Program) -> bool:
     return len(program.steps) > 1 or program.steps[0].call.op not in _SAVE_NO_RESULT
+
+
+def _places(call: Call, outputs: list[int]) -> Sequence[int]:
+    """The operands that get a gradient from these outputs."""
+    if call.name in _LEND_ONLY_A_SHAPE:
+        return [0]
+    if call.name in _ONE_FOR_EACH_OPERAND:
+        return outputs
+    return range(len(call.inputs))
 
 
 class Flow:
@@ -36,10 +48,9 @@ class Flow:
         for at, step in reversed(list(enumerate(program.steps))):
             call, start = step.call, stop - len(step.call.metas)
             tracked = [n for n, meta in enumerate(call.metas, start) if meta.requires_grad and call.state[0]]
-            if any(n in asked or n in reached for n in tracked):
+            if wanted := [n - start for n in tracked if n in asked or n in reached]:
                 steps.add(at)
-                operands = step.operands[:1] if call.name in _LEND_ONLY_A_SHAPE else step.operands
-                reached.update(n for n in operands if type(n) is int)
+                reached.update(n for place in _places(call, wanted) if type(n := step.operands[place]) is int)
             elif tracked:
                 self.is_whole = False
             stop = start

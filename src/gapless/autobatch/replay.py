@@ -35,7 +35,8 @@ class Replay:
             for group in record.groups:
                 parts: dict[Hashable, list[Node]] = {}
                 for number in filter(nodes.__contains__, group):
-                    key = number if self._creates_graph else reach.flows[number].steps
+                    flow = reach.flows[number]
+                    key = number if self._creates_graph else (flow.steps, *flow.inputs)
                     parts.setdefault(key, []).append(nodes[number])
                 for part in parts.values():
                     executor.run(part)

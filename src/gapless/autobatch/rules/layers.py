@@ -68,6 +68,7 @@ def attend(
     op: Op, group: Group, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     """The fused kernels want four dims, so a call's own batch dim of size 1 stands in for ours."""
+    require(all(call.inputs[1].shape.numel() for call in set(group.calls)), "it has no keys")  # torch keeps a NaN then
     rank = max(query.dim(), key.dim(), value.dim())
     operands: Any = [
         x if x is None else Each(group.every(x)).with_rank(max(rank, 3)) for x in (query, key, value, attn_mask)
