@@ -97,6 +97,13 @@ def test_an_operand_of_an_unused_output_gets_none():
     assert grads[-2].isfinite().all()
 
 
+@pytest.mark.parametrize("lengths", [LENGTHS, [3, 3, 3]], ids=["ragged", "equal"])
+def test_attention_does_with_a_nan_what_it_does_alone(lengths):
+    layer = nn.MultiheadAttention(4, 2).double().requires_grad_(False)
+    items = [x.detach() for x in with_a_nan(lengths)]
+    assert_like_the_loop(lambda x: layer(x, x, x.nan_to_num(), need_weights=False)[0], items, equal_nan=True)
+
+
 def test_attention_over_no_keys_keeps_a_nan():
     def run(x):
         keys = x.new_ones(0 if len(x) == LENGTHS[1] else 2, 4)

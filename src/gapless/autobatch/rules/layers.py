@@ -14,6 +14,7 @@ from ...ragged import RaggedTensor
 from ...ragged.dispatch import Op
 from ...ragged.masks import additive
 from ...ragged.rules.einsum import letters_of
+from ...ragged.tensor import stored
 from ..batches import from_values
 from ..draws import dropped
 from .pointwise import pointwise
@@ -76,16 +77,22 @@ def attend(
     if group.keep is not None:
         found = _attend_with_masks(group, *operands, *args, **kwargs)
         return found.squeeze(1) if rank == 2 else found
-    _require_no_nan(*operands[:2])
     is_single = rank == 4 and all(call.metas[0].shape[0] == 1 for call in set(group.calls))
-    found = op(*(x.squeeze(1) if is_single and x is not None else x for x in operands), *args, **kwargs)
+    found = _attend_fused(*(x.squeeze(1) if is_single and x is not None else x for x in operands), *args, **kwargs)
     return found.unsqueeze(1) if is_single else found.squeeze(1) if rank == 2 else found
 
 
-def _require_no_nan(query: torch.Tensor, key: torch.Tensor) -> None:
-    """torch's fused kernel gives zeros for a query whose scores are all NaN. A call alone may not take that kernel."""
-    if query.is_cpu and RaggedTensor not in (type(query), type(key)):
-        require(not (query.detach().sum() + key.detach().sum()).isnan(), "it has a NaN")
+def _attend_fused(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A query whose scores are all NaN gets zeros from torch's fused kernel, and NaN from any other.
+
+    A call alone may take another kernel than the batch, so it must then run alone.
+    """
+    found = F.scaled_dot_product_attention(query, key, *args, **kwargs)
+    if query.is_cpu:
+        is_ragged = RaggedTensor in (type(query), type(key))
+        telling = [found] if is_ragged else [query, key]
+        require(not any(stored(x).detach().sum().isnan() for x in telling), "it has a NaN")
+    return found
 
 
 def _attend_with_masks(
@@ -146,7 +153,7 @@ def attend_with_heads(op: Op, group: Group, *args: Any, **options: Any) -> Any:
         mixed = probabilities @ v
         probabilities = probabilities.mean(1) if options["average_attn_weights"] else probabilities
     elif group.keep is None:
-        mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout, causal)
+        mixed = _attend_fused(q, k, v, bias, dropout, causal)
     else:
         mixed = _attend_with_masks(group, q, k, v, bias, dropout, causal, q.size(3) ** -0.5)
     out = F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
