@@ -67,6 +67,8 @@ net.attention($m, $m, $M, key_padding_mask=$M.sum(1), <need_weights=False|averag
 <torch.broadcast_tensors($t, $t)|torch.meshgrid($v, $m[:, 0], indexing='ij')|torch.atleast_2d($t, $s)>[<0|1>] * 1
 <(ids * $s).sum()|ids / 2 * $s.detach()|(ids - k).abs().max()|ids.sort(stable=True)[1]|ids.unique()|ids[:, None] == ids>
 torch.autograd.grad(($t * net.b).sin().sum(), net.b, create_graph=<True|False>)[0]
+<square($t)|scripted($t)|torch.func.vmap(torch.sin)($t)|torch.func.grad(lambda y: y.sin().sum())($t)>
+torch.func.functional_call(net.mlp, {'2.bias': $v}, $t)
 <sum(row * n for n, row in enumerate($m))|torch.stack(each(lambda row: row.sin() * $s, $m))>
 """.strip().splitlines()
 
@@ -79,6 +81,44 @@ $t[<0|-1|k|1:|:k|...|:, 0|::2|$T > 0.1|[0]>] <=|+=|*=> <0.5|k|$s.clone()|$v.clon
 <F.leaky_relu($t.add_(0.013), 0.1, inplace=True)|torch.add($t.detach(), 1, out=$T.detach())>
 $t.<unsqueeze_(0)|t_()|squeeze_()|detach_()|index_add_(0, ids % len($T), x.sin())>
 <state.add_($v.detach())|state.mul_(0.5)|state[k] = k>
+""".strip().splitlines()
+
+# State that the items share. Only functions that run in order have these.
+SHARED = """
+stats["count"] += ($t > 0.1).sum().item()
+stats["count"] = stats["count"] * 2 % 7 + int($s > 0.013)
+stats["total"] = stats["total"] * 0.5 + $v
+stats["total"] += $v.detach()
+log.append(<$t|$s.item()|number>)
+h = $v * <stats["count"]|len(log)|stats["total"]|next(counter)>
+h = hooked($v) * float($s > 0.1) + seen["output"]
+h = seen["output"] + hooked($v)
+""".strip().splitlines()
+
+HOOKS = """
+h = $v * 1; h.requires_grad and h.register_hook(lambda grad: <grad * 2|fired.append(number)|grad.flip(0)>)
+h = <watched|doubled>($v)
+x = <watched|doubled>($m)
+""".strip().splitlines()
+
+SEEDS = ["torch.manual_seed(<0|k|number>); random.seed(<0|number>)"]
+DRAWS = """
+<F.dropout($t, <0.3|0.5>)|torch.dropout($t, 0.2, True)|F.dropout($t * 1, inplace=True)|F.alpha_dropout($t, 0.3, True)>
+<$t + torch.rand_like($T)|$v * torch.randn(4).double()|$t * random.random()|($t * 1).detach().uniform_()>
+<torch.bernoulli($t.detach().sigmoid().nan_to_num())|torch.normal($t, 1.0)|F.rrelu($t, training=True)>
+<torch.multinomial($v.nan_to_num().softmax(0), 2)|F.gumbel_softmax($t)|F.dropout1d($m)|$m[torch.randperm(len($M))]>
+<noisy.layer($m)|noisy.attention($m, $m, $M)[<0|1>]|noisy.lstm($m)[0]|noisy.mlp($t)>
+noisy.attention($m, $M, $M, attn_mask=$M @ $M.T, need_weights=<True|False>)[0]
+F.scaled_dot_product_attention($m[None], $m[None], $M[None], dropout_p=0.3, is_causal=<True|False>)[0]
+F.scaled_dot_product_attention($m, $m, $M, <None|ids[:, None] > 2|$M.sum(1)>, 0.4)
+""".strip().splitlines()
+
+# These fail for some items only, some at once and some when they run.
+FAILURES = """
+if <number|k|int(ids.sum())> % 3 == 2: raise KeyError(number)
+h = net.words(<ids + k|ids * k>).sum(0)
+h = net.W[ids[:1] + k].sum(0)
+if $s > 0.5: h = h @ x
 """.strip().splitlines()
 
 CONDITIONS = ["$t.sum() > 0.013", "$s.item() < 0.013", "k % 2", "len($t) > 2", "ids.sum() % 2", "($t > 0.5).any()"]
@@ -98,9 +138,9 @@ STAND_INS = {"s": "x.sum()", "v": "x.sum(0)", "m": "x", "t": "x", "i": "ids"}
 class Writer:
     """`scopes` holds each item's names, and `definitions` the classes and functions that the lines call."""
 
-    def __init__(self, random, scopes, names, definitions):
+    def __init__(self, random, scopes, names, definitions, is_in_order=True):
         self.random, self.scopes, self.names, self.definitions = random, scopes, names, definitions
-        self.lines, self._last = [], {}
+        self.lines, self._last, self._is_in_order, self._is_seeded = [], {}, is_in_order, False
 
     def _variable(self, match):
         kind = match[1].lower()
@@ -138,6 +178,22 @@ class Writer:
 
     def escape(self):
         self.keep(self.fill(["kept[number] = $t"]))
+
+    def shared(self):
+        self.keep(self.fill(SHARED))
+
+    def hook(self):
+        self.keep(self.fill(HOOKS))
+
+    def seed(self):
+        self.keep(self.fill(SEEDS))
+        self._is_seeded = True
+
+    def draw(self):
+        """Items that interleave get the loop's numbers only from a seed of their own."""
+        if not self._is_in_order and not self._is_seeded:
+            self.seed()
+        self.assign(self.fill(DRAWS))
 
     def _block(self, depth):
         """It changes only names that exist, so that they are there whichever way an item goes."""
@@ -186,15 +242,24 @@ class Writer:
         for scope in self.scopes:
             exec(source, scope)
 
+    def _failure(self):
+        return self.fill([self.random.choice(FAILURES).replace("$s", "h.sum()")])
+
     def function(self):
         """The source of the definitions and of `fn`."""
         wanted = self.random.randint(2, 8)
         kinds = (
             [self.expression] * 12 + [self.write] * 4 + [self.block, self.module] * 3 + [self.recursion, self.escape]
         )
+        kinds += [self.hook, self.hook, self.seed, self.draw, self.draw, self.draw]
+        if self._is_in_order:
+            kinds += [self.shared] * 6
         for _ in range(4 * wanted):
             if len(self.lines) < wanted:
                 self.random.choice(kinds)()
+        if self.random.random() < 0.1:
+            for _ in range(2):
+                self.lines.insert(self.random.randint(0, len(self.lines)), self._failure())
         others = self.random.sample(self.names, self.random.randint(1, len(self.names)))
         result = self.random.choice(["{0}, {1}", "[{0}, ({1},)]", "dict(a={0}, b=[{1}], k=k)"])
         body = "\n".join([*self.lines, "return " + result.format(self.names[-1], ", ".join(others))])

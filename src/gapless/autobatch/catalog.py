@@ -1,17 +1,22 @@
-"""Every call that has been seen, kept from one `map` to the next: inferring a shape takes up to a millisecond."""
+"""The calls that were seen lately, kept from one `map` to the next: inferring a shape takes up to a millisecond."""
 
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import torch
+
 from ..ragged.dispatch import Op
-from ..torch_private import without_torch_function
+from ..torch_private import in_secret
 from .calls import Call, Meta, State
-from .graph import Program, Step
+from .graph import Program, Step, current
 from .rules import signature_of
 
-_MOST_CALLS = 1 << 16
-_families: dict[Hashable, dict[tuple[Meta, ...], Call]] = {}  # calls that differ only in their operands
+Families = dict[Hashable, dict[tuple[Meta, ...], Call]]  # a family's calls differ only in their operands
+
+_MOST_CALLS = 1 << 13  # in a generation. Each takes 2 to 3 kB
+_young: Families = {}
+_old: Families = {}  # a call that is used again moves to the young ones, and the rest are dropped when those fill up
 _signatures: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
 _count = 0
 
@@ -21,16 +26,32 @@ class _Signature:
 
 
 def find(op: Op, args: Any, kwargs: Any, metas: tuple[Meta, ...], state: State, constants: Hashable) -> Call:
-    global _count
-    siblings = _families.get((op, state, constants)) or _families.setdefault((op, state, constants), {})
-    if metas not in siblings:
-        with without_torch_function():
-            call = Call(op, args, kwargs, metas, state, constants)
-        call.siblings, call.signature = siblings, _signatures.setdefault(signature_of(call), _Signature())
-        siblings.setdefault(metas, call)  # only now, so that no other thread sees it without its signature
-        if (_count := (_count + 1) % _MOST_CALLS) == 0:
-            _families.clear()
-    return siblings[metas]
+    key = op, state, torch.get_default_dtype(), constants
+    siblings = _young.setdefault(key, {})
+    if call := siblings.get(metas):
+        return call
+    call = _old.get(key, {}).pop(metas, None)
+    if call is None:
+        recorder, current.recorder = current.recorder, None  # the trial is no part of the item
+        try:
+            with in_secret():
+                call = Call(op, args, kwargs, metas, state, constants)
+        finally:
+            current.recorder = recorder
+        call.signature = _signatures.setdefault(signature_of(call), _Signature())
+    call.siblings = siblings
+    siblings[metas] = call  # only now, so that no other thread sees it without its signature
+    _count_call()
+    return call
+
+
+def _count_call() -> None:
+    global _count, _old, _young
+    _count += 1
+    if _count >= _MOST_CALLS:
+        _count, dropped, _old, _young = 0, _old, _young, {}
+        for siblings in list(dropped.values()):
+            siblings.clear()  # its calls refer to it, so they would wait for a full collection
 
 
 class Resizer:
@@ -70,7 +91,7 @@ class Resizer:
             views = _roots(steps, len(inputs))
             if len({views[n] for n in program.results} - set(range(len(inputs)))) < len(program.results):
                 return None  # results would share memory, with each other or with an input
-        return Program(steps, program.results, [metas[n] for n in program.results], program.signature)
+        return program.resized(steps, [metas[n] for n in program.results])
 
 
 def _roots(steps: list[Step], inputs: int) -> list[int]:

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from ..torch_private import become, without_torch_function
+from ..torch_private import as_subclass, become, without_torch_function
 from .batches import Batch, Column, Row
 from .calls import Call, Meta
+from .draws import Draw
 
 
 class _Current(threading.local):
@@ -34,41 +35,58 @@ class Step:
 
 
 class Program:
-    """What a node runs: one call, or all those of a module. `signature` is what nodes must share to run together."""
+    """What a node runs: one call, or all those of a module. `signature` is what nodes must share to run together.
 
-    __slots__ = ("metas", "results", "signature", "steps")
+    held: the tensors in its steps.
+    random: which of its steps draw random numbers.
+    """
+
+    __slots__ = ("held", "metas", "random", "results", "signature", "steps")
 
     def __init__(
         self, steps: Sequence[Step], results: Sequence[int], metas: Sequence[Meta], signature: Signature
     ) -> None:
         self.steps, self.results, self.metas, self.signature = steps, results, metas, signature
+        self.held = [x for step in steps for x in step.operands if not isinstance(x, int)]
+        self.random = [at for at, step in enumerate(steps) if step.call.is_random]
+
+    def resized(self, steps: Sequence[Step], metas: Sequence[Meta]) -> Program:
+        """The same steps on other sizes."""
+        found = Program((), self.results, metas, self.signature)
+        found.steps, found.held, found.random = steps, self.held, self.random
+        return found
 
 
 class Signature:
     """With the scheduler's count of the nodes that have yet to run, and the columns that each step is last to use."""
 
-    __slots__ = ("depth", "left", "ready", "spent")
+    __slots__ = ("depth", "flows", "left", "ready", "spent")
 
     def __init__(self) -> None:
         self.left, self.depth, self.ready = 0, 0, list[Node]()
         self.spent: list[list[int]] | None = None
+        self.flows: dict[tuple[int, ...], Any] = {}  # by the outputs that have a gradient
 
 
 class Node:
-    """`code` and `offset` are the user's instruction that made the call."""
+    """`code` and `offset` are the user's instruction that made the call. Its outputs are numbered from `number` on."""
 
-    __slots__ = ("code", "columns", "depth", "inputs", "item", "missing", "offset", "program", "row", "users")
+    __slots__ = (
+        "code", "columns", "depth", "draws", "inputs", "item", "missing", "number", "offset", "program", "row", "users",
+    )  # fmt: skip
     row: int
     depth: int
     missing: int
     users: list[Node]
 
-    def __init__(self, program: Program, inputs: Sequence[Value], item: int, frame: Any) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Value], item: int, number: int, frame: Any) -> None:
         while _is_library[frame.f_code.co_filename] and frame.f_back:
             frame = frame.f_back
         self.program = program
         self.inputs = inputs
         self.item = item
+        self.number = number
+        self.draws: dict[int, Draw] | None = None  # for each random step
         self.code = frame.f_code
         self.offset = frame.f_lasti
         self.columns: Sequence[Column] | None = None  # its group's results, once it has run
@@ -128,9 +146,11 @@ class Lazy(torch.Tensor):
     _meta: Meta
     _token: object  # for keys: the meta, or something that also tells which shared tensor it is
     _origin: Origin | None = None
-    _number = 0  # among the results of its origin's call
+    _number: int = 0  # among the results of its origin's call
     _views: list[weakref.ref[Lazy]] | None = None
-    _is_used = False
+    _uses: int = 0  # the calls that have taken it
+    _view_uses: int = 0  # those of them that made views
+    _is_saved: bool = False  # for the backward pass of the call that made it, perhaps
 
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -138,6 +158,28 @@ class Lazy(torch.Tensor):
         if recorder is None:
             raise RuntimeError("a tensor from a gapless.map that failed, or runs on another thread, has no value.")
         return recorder.outside_mode(op, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached by code that skips `__torch_function__`. It is too late here to give the tensor its gradient."""
+        raise RuntimeError(
+            f"inside gapless.map, {op} got a tensor that has no value yet, from code that gapless can't see, such as "
+            "torch.Tensor(x), Variable(x) or an extension. Call x.data_ptr() first, which computes it."
+        )
+
+    def as_subclass(self, cls: Any) -> Any:
+        self.data_ptr()  # it is a plain tensor from here on
+        return self.as_subclass(cls)
+
+    @property
+    def __class__(self) -> type:
+        return Lazy
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        """That is how `gl.pack` and its kin make their result a ragged batch."""
+        self.data_ptr()
+        _set_class(self, cls)
 
     # These are asked so often that they skip the dispatch.
     shape = property(lambda self: self.size())
@@ -160,9 +202,12 @@ class Lazy(torch.Tensor):
         return iter([self[n] for n in range(len(self))])
 
 
+_FIELDS = frozenset(Lazy.__annotations__)
+_set_class = vars(object)["__class__"].__set__
+
+
 def new_lazy(value: Value, meta: Meta) -> Lazy:
-    lazy: Any = meta.blank.data  # a third of the cost of `as_subclass`
-    lazy.__class__ = Lazy
+    lazy = as_subclass(Lazy, meta.blank)
     lazy._value = value
     lazy._meta = lazy._token = meta
     return lazy
@@ -195,7 +240,10 @@ def make_real(lazy: Lazy) -> None:
                     real = real.clone(memory_format=torch.contiguous_format)
                 else:
                     real = real.new_empty_strided(meta.shape, meta.stride).copy_(real)
+            added = {name: value for name, value in vars(member).items() if name not in _FIELDS}  # by the user
+            _set_class(member, torch.Tensor)
             become(member, real)
+            vars(member).update(added)
 
 
 def _own_view(origin: Origin, number: int) -> torch.Tensor:
