@@ -99,6 +99,11 @@ def overrides_ops(x: object) -> bool:
     return handler is not _NO_OVERRIDE and torch._C._is_torch_function_enabled()
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_parameter(x: object) -> bool:
     """Whether it is an `nn.Parameter` on which ops run as usual, as a sparse layer's is."""
     kind: Any = type(x)
@@ -115,7 +120,7 @@ def outside_mode(kind: type, function: Callable[..., Any], *args: Any) -> Any:
 
 def has_mode(kind: type) -> bool:
     """Whether a torch function mode of this kind is on. It is not while it handles a call."""
-    return any(type(torch._C._get_function_stack_at(n)) is kind for n in range(torch._C._len_torch_function_stack()))
+    return kind in map(type, map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
 
 
 def add_outermost_mode(mode: Any) -> None:
@@ -272,6 +277,18 @@ def intercept_constructors(check: Callable[[str, Any], None]) -> None:
         return type.__call__(cls, *args, **kwargs)
 
     plain.__init__, meta.__call__ = only_inlined(initialise), only_inlined(construct)
+
+
+def describe_saved_as_plain() -> None:
+    """Has checkpointing see a subclass's storage both when it saves a tensor and when it checks the recomputed one."""
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    describe = checks["default"]
+
+    def plainly(x: torch.Tensor) -> Any:
+        with as_plain_tensors():
+            return describe(x)
+
+    checks["default"] = plainly
 
 
 def without_storage(cls: type, like: torch.Tensor, device: torch.device) -> Any:

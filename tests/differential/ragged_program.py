@@ -1,6 +1,7 @@
 """A program of ragged ops that runs, line by line as it is written, on a batch and on each item alone."""
 
 import functools
+import gc
 import linecache
 import math
 import random
@@ -17,6 +18,8 @@ from torch import nn
 import gapless as gl
 from gapless.ragged.numbers import Number
 from gapless.ragged.stand_ins import StandIn, as_batch
+from gapless.ragged.watch import SizeMode
+from gapless.torch_private import has_mode
 from tests.functions import FUNCTIONS
 
 B = "B"  # in a list of sizes, the batch dim. A tuple is a ragged dim's lengths, and an int is a static size.
@@ -53,6 +56,8 @@ def is_refusal(error):
     """Whether gapless raised it on purpose, where a crash comes from torch, NumPy or a failed assertion."""
     last = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = last.filename.startswith(gl.__path__[0])
+    if "Raised for item" in str(getattr(error, "__notes__", "")):  # torch's, for an op that ran item by item
+        return True
     return is_ours and linecache.getline(last.filename, last.lineno).lstrip().startswith("raise ")
 
 
@@ -262,7 +267,10 @@ class Program:
 
 def check(seed, write):
     """Has `write` fill a program, and returns its counts. A failure shows the program."""
+    if has_mode(SizeMode):
+        gc.collect()
     program = Program(seed)
+    program.size = gl.pack([torch.ones(1)]).size(1) if seed % 2 else None  # while one is held, dense ops are watched
     try:
         with warnings.catch_warnings(action="ignore"):
             write(program)
@@ -272,4 +280,6 @@ def check(seed, write):
             return program.tally + Counter(["programs that torch stopped"])
         error.add_note(f"GAPLESS_FIRST_SEED={seed} GAPLESS_CASES=1, a batch of {program.count}:\n{program}")
         raise
+    finally:
+        program.size = None
     return program.tally

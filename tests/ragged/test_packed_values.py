@@ -13,6 +13,7 @@ CALLS = """
 Softmax.apply(x, 1), Softmax.apply(x.mT, 2), Centre.apply(x, 1), Reverse.apply(x, 1)
 Cube.apply(x), Cube.apply(x[:, 1:]), Mean.apply(x, 1), Product.apply(x, y)
 checkpoint(lambda a: Softmax.apply(a * (1 / a.size(1)), 1), x, use_reentrant=False)
+checkpoint(lambda a: (a * (y.detach() / 2)).sum((1, 2)), x, use_reentrant=False)
 scripted_mean(x, 1)
 torch.tensor(x), torch.tensor(data=x), torch.as_tensor(x, dtype=torch.float32)
 torch.asarray(y.detach(), copy=True), x.new_tensor(y)

@@ -127,13 +127,15 @@ def test_a_size_on_another_thread_is_right_or_refused():
         found.append(x * size)
         with pytest.raises(ValueError, match="ragged size"):
             table[:size]
+        found.append(x.sum(1) * 2 / size)
         found.append(x + table[-x.size(1) :])
 
     thread = threading.Thread(target=use)
     thread.start()
     thread.join()
     assert_close(found[0].unbind(), tuple(item * len(item) for item in x))
-    assert_close(found[1].unbind(), tuple(item + table[-len(item) :] for item in x))
+    assert_close(found[1], x.mean(1) * 2)
+    assert_close(found[2].unbind(), tuple(item + table[-len(item) :] for item in x))
 
 
 @pytest.mark.slow
@@ -159,3 +161,17 @@ for held in (size, None):
     with torch.device("meta"):
         assert torch.tensor([1]).is_meta and torch.as_tensor([1]).is_meta
 """)
+
+
+def test_a_weight_with_as_many_rows_as_the_batch_is_not_taken_for_one():
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(3, 3))
+            self.register_buffer("basis", torch.randn(3, 3))
+
+        def forward(self, x):
+            return x @ (self.weight.T / x.size(1)), x @ (self.basis / x.size(1)), x.sum(1).tanh() / x.size(1)
+
+    model = Mixer().double()
+    assert_matches_items(model, randn([2, 5, 4], 3), parameters=model.parameters())

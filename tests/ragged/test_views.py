@@ -73,3 +73,14 @@ def test_a_view_of_a_leaf_is_not_changed_in_place():
 def test_a_view_that_repeats_elements_is_not_written():
     with pytest.raises(ValueError, match="several elements are one"):
         gl.pack(randn([3, 4], 2)).unfold(1, 2, 1).add_(1)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_following_the_order_in_memory_draws_no_random_numbers(rate):
+    x, states = gl.pack(randn([3, 4], 2, 8)).transpose(1, 2), []
+    for operand in (x, x.contiguous()):
+        torch.manual_seed(1)
+        F.scaled_dot_product_attention(operand, operand, operand, None, rate)
+        F.dropout(operand, rate), F.rrelu(operand, training=True), torch.rand_like(operand)
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)

@@ -9,6 +9,7 @@ from .fallback import item_by_item
 from .flattened import View
 from .intercept import intercept
 from .layout import Layout
+from .numbers import Uneven
 from .sampler import TokenBatchSampler
 from .stand_ins import StandIn
 from .tensor import RaggedTensor
@@ -17,7 +18,7 @@ from .watch import SizeMode
 # These build on the classes that call them, so they are handed in from here.
 RaggedTensor._fallback = staticmethod(item_by_item)
 Layout.on_creation = staticmethod(intercept)
-RaggedTensor._enter = View._enter = StandIn._enter = staticmethod(enter)
+RaggedTensor._enter = View._enter = StandIn._enter = Uneven._enter = staticmethod(enter)
 SizeMode.handle = staticmethod(under_mode)
 
 __all__ = [

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ..torch_private import is_parameter
+from ..torch_private import base_of, is_parameter, storage_id
 from .dispatch import Op, name_of
+from .numbers import caller
 from .sizes import Origin
 
 
@@ -63,11 +64,18 @@ def batch_dim_of(op: Op, x: torch.Tensor, count: int, origin: Origin) -> int | N
 def likely_batch_dim_of(op: Op, x: torch.Tensor, count: int, origin: Origin) -> int | None:
     """For a tensor of unknown source. As in any op with a batch, it is per item if it has the batch's size there."""
     dim = origin.batch_dim_in(x.dim())
-    if source_of(x) is not None or dim >= x.dim() or x.size(dim) != count:
+    if source_of(x) is not None or dim >= x.dim() or x.size(dim) != count or _is_the_models_own(x):
         return None
     if x.dim() == 1:  # as likely a vector of frequencies
         raise _unclear(op, x, count)
     return dim
+
+
+def _is_the_models_own(x: torch.Tensor) -> bool:
+    """Whether it is a parameter, a buffer of the module that uses the size, or a view of either."""
+    module = caller().f_locals.get("self")
+    owned = module.buffers() if isinstance(module, torch.nn.Module) else ()
+    return is_parameter(base_of(x)) or any(storage_id(buffer) == storage_id(x) for buffer in owned)
 
 
 def _unclear(op: Op, x: torch.Tensor, count: int) -> ValueError:

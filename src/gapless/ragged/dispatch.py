@@ -14,6 +14,8 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Op, Callable[..., Any]] = {}
 ELEMENTWISE: set[Op] = set()  # ops that can skip their rule when the operands need no aligning
 BROADCASTING: set[Op] = set()  # all ops that treat each element alone, those in place too
+# Ops on one batch whose rules take no sizes, call no other rule, and write only if `inplace` says so.
+SELF_CONTAINED: set[Op] = set()
 OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 # The keywords that are respelled before a rule sees them.
 KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}

@@ -90,7 +90,7 @@ def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 is_reordered = any(type(x) in _DENSE and not x.is_contiguous() for x in args)
             if is_reordered and result is not found[0]:
                 result._strides = after_op(op, args, kwargs)
-        elif run is not _on_dense and isinstance(result, torch.Tensor | tuple):
+        elif run is not _on_dense and (is_reordered or type(result) is not torch.Tensor or not result.is_contiguous()):
             result = _arranged(result, args, found, after_op(op, args, kwargs) if is_reordered else None)
         if type(result) is not RaggedTensor:
             _note_source(op, found, result)
@@ -171,7 +171,9 @@ def _arranged(result: Any, args: tuple[Any, ...], found: list[Any], strides: Str
         batch_dims.note(copy, Source.BATCH, max(rows, key=part.stride, default=None))
         return copy
 
-    return result if isinstance(result, torch.Size) else mapped(arranged, result)
+    if isinstance(result, torch.Size) or not isinstance(result, torch.Tensor | tuple):
+        return result
+    return mapped(arranged, result)
 
 
 def _keep_link(first: Any, result: Any) -> None:
@@ -181,12 +183,12 @@ def _keep_link(first: Any, result: Any) -> None:
 
 
 def _note_source(op: Op, found: list[Any], result: Any) -> None:
-    batch = next((x for x in found if type(x) is RaggedTensor or type(x) is View), None)
+    batches = [x for x in found if type(x) is RaggedTensor or type(x) is View]
     for part in result if isinstance(result, tuple) else (result,):
-        if type(part) not in (torch.Tensor, View) or batch is None or batch_dims.source_of(part) is not None:
+        if type(part) not in (torch.Tensor, View) or not batches or batch_dims.source_of(part) is not None:
             continue
-        if type(batch) is View:
-            batch_dims.pass_on([batch], part, op in BROADCASTING)
+        if type(batches[0]) is View:
+            batch_dims.pass_on(batches[:1], part, op in BROADCASTING)
         elif op not in VIEWS or type(part) is View:  # a plain view is one item, or the packed values
             batch_dims.note(part, Source.BATCH)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..torch_private import (
+    describe_saved_as_plain,
     intercept_constructors,
     intercept_copying,
     intercept_functions,
@@ -65,3 +66,4 @@ def intercept() -> None:
     intercept_scripts(_script)
     intercept_copying(tuple(OURS), _copy)
     intercept_constructors(_refuse_to_construct)
+    describe_saved_as_plain()

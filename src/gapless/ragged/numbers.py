@@ -11,7 +11,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ import torch
 from ..torch_private import abandon_compilation, never_compiled
 from .layout import require_same_batch
 from .sizes import BatchSize, Each, Length, Origin, is_comparing_shapes
-from .watch import Watch, watch
+from .watch import Watch, state, watch
 
 # These compare sizes only to choose a shortcut or to size a mask, and what suits the longest item suits all.
 _ASK_FOR_THE_LONGEST = ("torch.nn.modules.transformer", "transformers.masking_utils", "transformers.integrations.sdpa")
@@ -110,7 +110,22 @@ class Even(Number, int):
     """All items have this size. It still makes `torch.zeros(x.shape)` ragged."""
 
 
+class _WhereNoModeIs:
+    """A `__torch_function__` for other threads, on which torch's arithmetic would put a placeholder for the size.
+
+    Under the mode there must be none, or torch's parser refuses `torch.ones(T, T)`.
+    """
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        if state.watch() is not None:
+            raise AttributeError("__torch_function__")
+        return lambda op, types, args=(), kwargs=None: Uneven._enter(op, args, kwargs or {})
+
+
 class Uneven(Number):
+    _enter: ClassVar[Callable[..., Any]]
+    __torch_function__ = _WhereNoModeIs()
+
     @property
     def node(self) -> Any:
         """torch reads this only if the mode did not take the call."""

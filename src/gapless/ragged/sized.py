@@ -51,6 +51,9 @@ def on_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], operands: li
     rows = {id(x): dim for x in dense if (dim := batch_dim_of(op, x, count, origin)) is not None}
     if op in BROADCASTING and not rows and not any(isinstance(x, StandIn) and x._lengths for x in uneven):
         rows = _likely_rows(op, dense, uneven, count, origin)
+    if op in BROADCASTING and rows:  # what broadcasts against the rows has rows too
+        place = next(rows[id(x)] - x.dim() for x in dense if id(x) in rows)
+        rows = {id(x): x.dim() + place for x in dense if x.dim() >= -place and x.size(place) == count} | rows
     batch_sizes = [leaf for leaf in operands if type(leaf) is BatchSize]
     if rows and op in BROADCASTING and (result := _broadcast(op, call, dense, rows, count)) is not NotImplemented:
         return result

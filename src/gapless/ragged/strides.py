@@ -85,7 +85,9 @@ def _small(leaf: Any) -> Any:
         return tuple(map(_small, leaf))
     if isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf.startswith("cuda")):
         return "cpu"
-    return 0.5 if isinstance(leaf, float | Each | np.ndarray) else 2 if type(leaf) is Length else leaf
+    if isinstance(leaf, float):
+        return float(bool(leaf))  # at rates of 0 and 1, dropout draws nothing
+    return 1.0 if isinstance(leaf, Each | np.ndarray) else 2 if type(leaf) is Length else leaf
 
 
 def _made(tree: Any) -> Any:
@@ -106,6 +108,21 @@ def _after_op(op: Op, args: Any, keywords: Any) -> Strides | None:
         return None
     first = result[0] if isinstance(result, tuple) else result
     return _of(first) if isinstance(first, torch.Tensor) else None
+
+
+def is_contiguous(x: Any) -> bool:
+    return x._strides is None or _is_contiguous(x._strides, tuple([min(size, 2) for size in typical_shape(x)]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_contiguous(strides: Strides, shape: tuple[int, ...]) -> bool:
+    with unobserved():
+        return _like(shape, strides).is_contiguous()
+
+
+def after_permuting(op: Op, x: RaggedTensor, dims: tuple[int, ...]) -> Strides | None:
+    """As `after_view`, for a transpose. Sizes of 1 are ordered like any other, and ignored where strides are used."""
+    return _after_view(op, x._strides, (2,) * len(x._form.dims), dims, ())[0]
 
 
 def after_view(op: Op, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Strides | None, ...]:

@@ -15,7 +15,7 @@ from ..kernels import segment
 from ..kernels.devices import host_tensor, needs_reference, on_device, on_gpu
 from ..kernels.operator import FLOATS
 from ..torch_private import Uncompilable, as_plain_tensors, is_compiler_asking, never_compiled, sees_subclasses
-from .dispatch import ELEMENTWISE, FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, RULES, VIEWS, Op
+from .dispatch import ELEMENTWISE, FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, RULES, SELF_CONTAINED, VIEWS, Op, named
 from .form import BATCH, STATIC, Form, inverse
 from .layout import Layout
 from .numbers import for_the_program
@@ -26,6 +26,7 @@ from .watch import inside, state
 _FORMAT = 1  # of what `__reduce_ex__` writes
 _NO_KEYWORDS: dict[str, Any] = {}
 _DENSE, _CONSTANTS = {torch.Tensor, torch.nn.Parameter}, {bool, int, float, str, type(None)}
+_OWN_ORDER = frozenset(named("masked_fill"))  # pointwise, but the result does not follow its operands in memory
 _ITEMS_SHOWN = 6
 
 
@@ -51,12 +52,15 @@ class RaggedTensor(torch.Tensor):
         kwargs = kwargs or _NO_KEYWORDS
         if op in ELEMENTWISE and (not kwargs or RESPELLED.isdisjoint(kwargs)):
             # The commonest call, spelled out because each Python call here costs a third of a small op.
-            form, dense_rank = None, 0
+            form, strides, dense_rank = None, None, 0
             for operand in (*args, *kwargs.values()) if kwargs else args:
                 kind = type(operand)
-                if kind is RaggedTensor and (form is None or operand._form == form):
-                    form = operand._form
-                    if operand._link or operand._strides:
+                if kind is RaggedTensor and not form:
+                    form, strides = operand._form, operand._strides
+                    if operand._link or (strides and (strides.gaps or strides.expanded or op in _OWN_ORDER)):
+                        break
+                elif kind is RaggedTensor:
+                    if operand._form != form or operand._link or operand._strides != strides:
                         break
                 elif kind in _DENSE:
                     dense_rank = max(dense_rank, operand.dim())
@@ -66,7 +70,13 @@ class RaggedTensor(torch.Tensor):
                 if form and (not dense_rank or dense_rank <= form.static_tail) and not kwargs.get("inplace"):
                     with as_plain_tensors():
                         result = op(*args, **kwargs)
-                    return mark(result, form) if type(result) is torch.Tensor else marked(result, form)
+                    if type(result) is not torch.Tensor:
+                        return marked(result, form)
+                    if strides:
+                        result._strides = strides  # type: ignore[attr-defined]
+                    return mark(result, form)
+        elif op in SELF_CONTAINED and args and not (args[0]._link or args[0]._strides or kwargs.get("inplace")):
+            return RULES[op](op, *args, **kwargs)
         if state.is_inside and len(types) == 1:
             return by_rule(op, args, kwargs)
         return cls._enter(op, args, kwargs)
@@ -238,21 +248,19 @@ def stored(x: torch.Tensor) -> torch.Tensor:
 def shape_of(x: RaggedTensor) -> torch.Size:
     layout, dims = x._form
     with as_plain_tensors():
-        static = iter(torch.Tensor.size(x)[1:])
-    sizes = layout.cached(("sizes", dims), lambda: _sizes_of(layout, dims))
-    return torch.Size([next(static) if size is None else size for size in sizes])
+        held = torch.Tensor.size(x)
+    return layout.cached((dims, held), lambda: _shape(layout, dims, held))
 
 
-def _sizes_of(layout: Layout, dims: tuple[int, ...]) -> list[int | None]:
-    """With None for each static dim."""
-    batch_dim = dims.index(BATCH)
+def _shape(layout: Layout, dims: tuple[int, ...], held: torch.Size) -> torch.Size:
+    batch_dim, static = dims.index(BATCH), iter(held[1:])
     origin = Origin(len(dims), batch_dim, dims[:batch_dim].count(STATIC))
-    return [
-        None if kind == STATIC
+    return torch.Size([
+        next(static) if kind == STATIC
         else BatchSize(layout.batch) if kind == BATCH
         else Length(layout.longest[kind], layout.lengths(kind), origin)
         for kind in dims
-    ]  # fmt: skip
+    ])  # fmt: skip
 
 
 def in_order(x: RaggedTensor, axes: tuple[int, ...]) -> RaggedTensor:

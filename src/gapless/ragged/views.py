@@ -6,15 +6,19 @@ from typing import Any
 import torch
 
 from ..torch_private import as_plain_tensors, storage_id
-from .dispatch import RESHAPES, SAME_SHAPE, Op, name_of
+from .dispatch import RESHAPES, SAME_SHAPE, Op, getters, name_of, named
 from .flattened import Flattened, View
 from .links import Link
-from .stand_ins import StandIn
-from .strides import after_reshape, after_view, typical_shape
+from .stand_ins import Prefix, Separate, StandIn
+from .strides import after_permuting, after_reshape, after_view, is_contiguous, typical_shape
 from .tensor import RaggedTensor, stored, values_of
 from .trees import leaves
 
 _GETITEM = torch.Tensor.__getitem__
+_PERMUTING = frozenset(named("transpose permute movedim") + getters("mT"))
+_NO_STRIDES = frozenset((Prefix, Separate, RaggedTensor))
+_BASIC = frozenset((int, slice, type(None), type(...)))
+_INT = frozenset([int])
 _MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel")
 
 
@@ -26,8 +30,16 @@ def is_view(op: Op, args: tuple[Any, ...]) -> bool:
 def followed(run: Callable[..., Any], op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
     """`result` is `run(op, args, kwargs)`, for a call that `is_view`."""
     base: Any = args[0]
+    if type(result) is type(base) is RaggedTensor and base._link is None and storage_id(result) == storage_id(base):
+        if op in RESHAPES and base._strides is None:  # the commonest calls, spelled out
+            return result
+        if op in _PERMUTING and not kwargs and _INT.issuperset(map(type, args[1:])):
+            result._strides = after_permuting(op, base, args[1:])
+            return result
     is_several = isinstance(result, tuple | list)
     parts = list(result) if is_several else [result]
+    if type(result) is Prefix or type(result) is Separate:
+        return result
     strides, copies = _strides(op, args, kwargs, parts)
     for n, part in enumerate(parts):
         if isinstance(part, StandIn):
@@ -52,14 +64,10 @@ def followed(run: Callable[..., Any], op: Op, args: tuple[Any, ...], kwargs: dic
 
 def _is_basic(index: Any) -> bool:
     entries = index if isinstance(index, tuple) else (index,)
-    return all(
-        entry is None or entry is ... or isinstance(entry, slice) or (hasattr(entry, "__index__") and not _rank(entry))
-        for entry in entries
-    )
-
-
-def _rank(entry: Any) -> int:
-    return getattr(entry, "ndim", 0)
+    for entry in entries:
+        if type(entry) not in _BASIC and (not hasattr(entry, "__index__") or getattr(entry, "ndim", 0)):
+            return False
+    return True
 
 
 def _strides(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[Any]) -> tuple[Any, bool]:
@@ -67,15 +75,11 @@ def _strides(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], parts: list[
     base = args[0]
     own = getattr(base, "_strides", None)
     if name_of(op) == "contiguous":
-        return (), own is not None
+        return (), own is not None and not is_contiguous(base)
     if op in SAME_SHAPE:
         return (own,), False
     if op not in RESHAPES:
-        if (
-            op is values_of
-            or isinstance(base, StandIn)
-            or any(isinstance(x, StandIn | RaggedTensor) for x in leaves(args[1:]))
-        ):
+        if op is values_of or not _NO_STRIDES.isdisjoint(map(type, leaves(args[1:]))) or isinstance(base, StandIn):
             return (), False
         return after_view(op, base, args[1:], kwargs), False
     if own is None:

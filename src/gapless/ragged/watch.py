@@ -42,6 +42,9 @@ class SizeMode(TorchFunctionMode):
         return result
 
 
+_MODE = SizeMode()
+
+
 class Watch:
     """The sizes that a program holds share one of these."""
 
@@ -65,7 +68,7 @@ def watch() -> Watch:
         current = Watch()
         state.watch = weakref.ref(current)
     if not has_mode(SizeMode):
-        add_outermost_mode(SizeMode())
+        add_outermost_mode(_MODE)
     return current
 
 
@@ -88,7 +91,7 @@ def as_the_program() -> Iterator[None]:
     """For the program's own code that runs during an op, such as a hook or a checkpoint's recomputation."""
     is_set_aside = state.watch() is not None and not has_mode(SizeMode)
     if is_set_aside:
-        add_outermost_mode(SizeMode())
+        add_outermost_mode(_MODE)
     try:
         with inside(False):
             yield

@@ -11,7 +11,8 @@ from ...torch_private import (
     is_compiler_asking,
     mask_is_left_aligned,
 )
-from ..dispatch import Op, getters, mixes_items, named, rule, setters
+from .. import strides
+from ..dispatch import SELF_CONTAINED, Op, getters, mixes_items, named, rule, setters
 from ..numbers import for_the_program
 from ..tensor import RaggedTensor, host_lengths, items_of, shape_of
 from ..watch import inside
@@ -30,6 +31,7 @@ ABOUT_THE_TENSOR = frozenset(
     + setters(_ATTRIBUTES + " grad")
     + named(f"{_QUESTIONS} {TENSOR_QUESTIONS} requires_grad_ retain_grad register_hook")
 )
+SELF_CONTAINED.update(getters(_ATTRIBUTES + " ndim"), named("dim is_floating_point numel"))
 _OF_ALL_VALUES = "numel nelement __bool__ __int__ __float__ __index__ __complex__ item is_nonzero __contains__"
 
 
@@ -42,7 +44,7 @@ def of_values(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 @rule("is_contiguous")
 def is_contiguous(op: Op, x: RaggedTensor, memory_format: Any = None) -> bool:
-    return x._strides is None
+    return strides.is_contiguous(x)
 
 
 @rule(*getters("shape"), torch.Tensor.size)

@@ -11,7 +11,18 @@ from ...kernels import tokenwise
 from ...kernels.dropout import dropout
 from ...torch_private import as_plain_tensors
 from ..align import align, expanded
-from ..dispatch import BROADCASTING, ELEMENTWISE, OPERATORS, Op, getters, mixes_items, name_of, named, rule
+from ..dispatch import (
+    BROADCASTING,
+    ELEMENTWISE,
+    OPERATORS,
+    SELF_CONTAINED,
+    Op,
+    getters,
+    mixes_items,
+    name_of,
+    named,
+    rule,
+)
 from ..rearrange import make_static
 from ..sizes import Length, as_int
 from ..tensor import RaggedTensor, mark, marked, stored
@@ -123,6 +134,7 @@ def relu(op: Op, x: RaggedTensor, inplace: bool = False) -> torch.Tensor:
 
 
 ELEMENTWISE.remove(F.relu)
+SELF_CONTAINED.update((F.relu, F.dropout))
 
 
 @rule("where")

@@ -90,7 +90,7 @@ def _keeping_all_but_tail(x: RaggedTensor, sizes: list[int]) -> torch.Tensor | N
     form, values = x._form, stored(x)
     lead = len(form.dims) - form.static_tail
     kept, tail = values.shape[1 : form.stored_dim(lead)], sizes[lead:]
-    if len(sizes) < lead or any(type(size) is not int for size in tail) or not values.numel():
+    if len(sizes) < lead or not {int}.issuperset(map(type, tail)) or not values.numel():
         return None
     static = iter(kept)
     for kind, size in zip(form.dims, sizes[:lead], strict=False):
@@ -103,7 +103,7 @@ def _keeping_all_but_tail(x: RaggedTensor, sizes: list[int]) -> torch.Tensor | N
     room, asked = math.prod(values.shape[1 + len(kept) :]), math.prod(tail)
     if room != asked and (asked >= 0 or room % asked):
         return None
-    return mark(values.reshape(len(values), *kept, *tail), form.spliced(lead, len(form.dims), len(tail)))
+    return mark(values.reshape(form.layout.total, *kept, *tail), form.spliced(lead, len(form.dims), len(tail)))
 
 
 def _keeping_batch(x: RaggedTensor, sizes: list[int]) -> torch.Tensor | None:

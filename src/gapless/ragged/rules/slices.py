@@ -12,10 +12,12 @@ from ...kernels.offsets import Integers
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import BATCH, STATIC
 from ..layout import Layout, require_same_batch
-from ..rearrange import make_ragged, make_static, remap, take_items
+from ..rearrange import make_ragged, make_static, remap, take_items, take_rows, without_axes
 from ..sizes import Length, as_int, at_most, per_item, varies
 from ..tensor import RaggedTensor, items_of, mark, stored
 from ..trees import leaves, mapped
+
+_FAR = 2**62  # past any item's end, and still an int64
 
 
 def wrapped(index: Integers, lengths: Integers, items: Integers) -> Integers:
@@ -47,6 +49,10 @@ def take_positions(x: RaggedTensor, dim: int, index: Integers) -> torch.Tensor:
     """Positions `index[item]` of ragged `dim`, which becomes static."""
     layout = x._form.layout
     index = wrapped(index, layout.lengths(x._form.dims[dim]), np.arange(layout.batch)[:, None])
+    if layout.axes == 1:
+        rows = take_rows(x, (layout.starts[:-1, None] + index).reshape(-1)).unflatten(0, index.shape)
+        dims = (*x._form.dims[:dim], STATIC, *x._form.dims[dim + 1 :])
+        return without_axes(rows.movedim(1, x._form.stored_dim(dim)), layout, dims)
     taken = remap(x, dim, np.full(layout.batch, index.shape[1]), lambda items, at: index[items, at])
     return make_static(taken, dim, index.shape[1])
 
@@ -77,7 +83,11 @@ def sliced(x: RaggedTensor, dim: int, part: slice) -> RaggedTensor:
     lengths = form.layout.lengths(form.dims[dim])
 
     def bound(given: int | None, default: Integers) -> Integers:
-        at = default if given is None else _each(given, form.layout)
+        if given is None:
+            return default
+        if type(given) is int:
+            return np.minimum(lengths, min(given, _FAR)) if given >= 0 else np.maximum(lengths + max(given, -_FAR), 0)
+        at = _each(given, form.layout)
         return np.clip(np.where(at < 0, at + lengths, at), 0, lengths)
 
     start, stop = bound(part.start, 0 * lengths), bound(part.stop, lengths)
