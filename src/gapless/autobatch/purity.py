@@ -35,7 +35,9 @@ class Guards:
 
     def __init__(self, parts: list[nn.Module], names: list[Guard]) -> None:
         self._names = list({(id(guard.names), guard.name): guard for guard in names}.values())
-        self._tables = [table.values() for part in parts for table in (own_parameters(part), *tables_of(part)[1:])]
+        tables = [table for part in parts for table in (own_parameters(part), *tables_of(part)[1:])]
+        self._empty = [table for table in tables if not table]  # most are, and these are quicker to check
+        self._tables = [table.values() for table in tables if table]
         self._members = list(chain.from_iterable(self._tables))  # kept alive, so that their ids stay theirs
         self._ids = list(map(id, self._members))
         self.values = [guard.value for guard in self._names]
@@ -44,7 +46,7 @@ class Guards:
         for names, name, value in self._names:
             if names.get(name) is not value:
                 return False
-        return list(map(id, chain.from_iterable(self._tables))) == self._ids
+        return not any(self._empty) and list(map(id, chain.from_iterable(self._tables))) == self._ids
 
 
 class _Code(NamedTuple):

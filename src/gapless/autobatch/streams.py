@@ -4,6 +4,7 @@ An item starts each turn with the generators in a state that no seed of the user
 when the turn ends has been seeded or drawn from, and the item gets that state back for its next turn.
 """
 
+import ctypes
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from ..torch_private import without_torch_function
 
 
 class _Generator(NamedTuple):
-    get: Callable[[], Any]  # its state, in a form that `==` compares
+    get: Callable[[], Any]  # its state
+    glance: Callable[[], Any]  # enough of that for `==` to show a change
     set: Callable[[Any], object]
     seed: Callable[[int], object]
 
@@ -29,16 +31,15 @@ def _of_torch(generator: torch.Generator) -> _Generator:
         with without_torch_function():
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
-    return _Generator(get, set_state, generator.manual_seed)
+    return _Generator(get, get, set_state, generator.manual_seed)
 
 
-def _numpy_state() -> tuple[Any, ...]:
-    name, key, *rest = np.random.get_state()
-    return name, key.tobytes(), *rest  # type: ignore[attr-defined]
+def _of_numpy(bits: np.random.MT19937) -> _Generator:
+    def glance() -> bytes:
+        """Its 624 words and its position. `get_state` takes a hundred times as long."""
+        return ctypes.string_at(bits.ctypes.state_address, 625 * 4)
 
-
-def _set_numpy_state(state: tuple[Any, ...]) -> None:
-    np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), state[2], state[3], state[4]))
+    return _Generator(np.random.get_state, glance, np.random.set_state, np.random.seed)
 
 
 class Stream:
@@ -46,27 +47,27 @@ class Stream:
 
     def __init__(self, generator: _Generator) -> None:
         self._generator, self._original = generator, generator.get()
-        self._seeds = random.Random(repr(self._original))
+        self._seeds = random.Random(repr(generator.glance()))
         self._last: tuple[int, Any] = (-1, None)
         self._reseed()
-        self._first = self._shared = generator.get()
+        self._first = self._shared = generator.glance()
 
     def _reseed(self) -> None:
         self._generator.seed(self._seeds.getrandbits(32))
 
     def begin_turn(self, own: Any) -> None:
-        self._shared = self._generator.get()
+        self._shared = self._generator.glance()
         if own is not None:
             self._generator.set(own)
 
     def is_untouched(self) -> bool:
-        return self._generator.get() == self._shared
+        return self._generator.glance() == self._shared
 
     def end_turn(self, item: int) -> Any:
         """The item's own state, or None."""
-        state = self._generator.get()
-        if state == self._shared:
+        if self.is_untouched():
             return None
+        state = self._generator.get()
         if item >= self._last[0]:
             self._last = item, state
         self._reseed()
@@ -75,7 +76,7 @@ class Stream:
     def close(self) -> None:
         if self._last[1] is not None:
             self._generator.set(self._last[1])
-        elif self._generator.get() == self._first:
+        elif self._generator.glance() == self._first:
             self._generator.set(self._original)
 
 
@@ -85,7 +86,8 @@ def torch_streams() -> list[Stream]:
 
 def other_streams() -> list[Stream]:
     """Python's and NumPy's."""
-    streams = [Stream(_Generator(random.getstate, random.setstate, random.seed))]
-    if np.random.get_state(legacy=False)["bit_generator"] == "MT19937":  # the one that `np.random.seed` is meant for
-        streams.append(Stream(_Generator(_numpy_state, _set_numpy_state, np.random.seed)))
+    streams = [Stream(_Generator(random.getstate, random.getstate, random.setstate, random.seed))]
+    bits = np.random.get_bit_generator()
+    if isinstance(bits, np.random.MT19937):  # the one that `np.random.seed` is meant for
+        streams.append(Stream(_of_numpy(bits)))
     return streams
