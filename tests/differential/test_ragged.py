@@ -8,8 +8,8 @@ from tests.differential.seeds import seeds
 
 
 def test_random_programs_match_each_item_alone():
-    cases = seeds(100)
+    cases = seeds(200)
     tally = sum((check(seed, write) for seed in cases), Counter())
     print(len(cases), "programs:", dict(tally))
-    if len(cases) >= 100:
+    if len(cases) >= 200:
         assert tally["ops refused"] < 0.05 * tally["ops"] and tally["backward passes"] > 0.8 * len(cases)

@@ -87,7 +87,7 @@ def torch_streams() -> list[Stream]:
 def other_streams() -> list[Stream]:
     """Python's and NumPy's."""
     streams = [Stream(_Generator(random.getstate, random.getstate, random.setstate, random.seed))]
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if isinstance(bits, np.random.MT19937):  # the one that `np.random.seed` is meant for
         streams.append(Stream(_of_numpy(bits)))
     return streams

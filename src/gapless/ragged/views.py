@@ -65,7 +65,7 @@ def followed(run: Callable[..., Any], op: Op, args: tuple[Any, ...], kwargs: dic
 def _is_basic(index: Any) -> bool:
     entries = index if isinstance(index, tuple) else (index,)
     for entry in entries:
-        if type(entry) not in _BASIC and (not hasattr(entry, "__index__") or getattr(entry, "ndim", 0)):
+        if type(entry) not in _BASIC and (not hasattr(entry, "__index__") or getattr(entry, "ndim", 0) > 0):
             return False
     return True
 
