@@ -187,3 +187,64 @@ def test_a_parameter_that_is_given_new_data():
         return mapper(run, torch.ones(4, 3))
 
     assert_close(trial(gl.map), trial(loop))
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4).double()
+        self.register_buffer("shift", torch.zeros(4).double())
+
+    def forward(self, x):
+        return self.layer(x).tanh() + self.shift
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["layer.weight", "shift"])
+def test_a_write_through_an_array_that_the_function_makes(name):
+    def trial(mapper):
+        torch.manual_seed(0)
+        model = Shifted()
+        target = dict(model.state_dict(keep_vars=True))[name]
+
+        def run(x):
+            before = model(x), model(x * 2)
+            array = target.detach().numpy()
+            array += 1
+            during = model(x)
+            array -= 0.5
+            return *before, during, model(x)
+
+        return mapper(run, sequences(LENGTHS, 4))
+
+    assert_close(trial(gl.map), trial(loop))
+
+
+@torch.no_grad()
+def test_a_write_to_a_buffer_through_an_earlier_array():
+    def trial(mapper):
+        torch.manual_seed(0)
+        model = Shifted()
+        array = model.shift.numpy()
+
+        def run(x):
+            array[0] += 1
+            return model(x)
+
+        return mapper(run, sequences([3, 3, 2, 3], 4))
+
+    assert_close(trial(gl.map), trial(loop))
+
+
+@torch.no_grad()
+def test_a_write_to_a_parameter_through_an_earlier_array_is_refused():
+    layer = nn.Linear(512, 4).double()
+    array = layer.weight.detach().numpy()
+    assert_close(gl.map(layer, items := sequences(LENGTHS, 512)), loop(layer, items))
+
+    def run(x):
+        array[0] *= 2
+        return layer(x)
+
+    with pytest.raises(RuntimeError, match="changed through a NumPy array"):
+        gl.map(run, items)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from ..kernels.checksum import row_checksums
 from ..padded import Attempt
 from ..torch_private import own_buffers, own_parameters
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class IdleWeights:
@@ -25,8 +24,7 @@ class IdleWeights:
         return not all(map(torch.equal, self._checksums, self._present_checksums()))
 
     def _present_checksums(self) -> list[torch.Tensor]:
-        parts = (x.detach() if rows is None else x.detach()[rows] for x, rows in self._parts)
-        return [x.view(_BITS[x.itemsize]).sum(-1, dtype=_BITS[x.itemsize]) for x in parts]
+        return [row_checksums(x if rows is None else x.detach()[rows]) for x, rows in self._parts]
 
 
 def _partly_read(module: nn.Module, has_idle_units: bool) -> Iterator[torch.Tensor]:

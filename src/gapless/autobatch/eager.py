@@ -116,6 +116,7 @@ class Eager:
             self._before_write(targets or [])
         self._note_reads(tensors)
         if op in _SHARES_MEMORY:
+            self._before_export(storages_of(tensors))
             for record, change in self.tape.records.before_change(storages_of(tensors), most_copied=math.inf):
                 record.changes.append(change)
         if not targets or op in _CHANGES_NO_VALUES:
@@ -174,6 +175,12 @@ class Eager:
         readers, item = self.tape.readers, self.worker.item
         for storage in storages_of(tensors):
             readers[storage] = max(readers.get(storage, item), item)
+
+    def _before_export(self, storages: set[int]) -> None:
+        self.tape.exported |= storages
+        if not storages.isdisjoint(self.tape.constants):
+            self.worker.wait()
+            self.tape.forget()
 
     def _before_write(self, targets: list[torch.Tensor]) -> None:
         """What was recorded before must read the old values, and what earlier items have yet to do must come first."""

@@ -173,7 +173,8 @@ def _flattened(nodes: list[Node], inputs: list[Hashable]) -> tuple[list[Step], d
     for node in nodes:
         local: list[Any] = []
         for value in node.inputs:
-            if _identity(value) not in numbers and not isinstance(value, Batch):
+            is_constant = isinstance(value, Batch) and value.tensor is value.source  # a snapshot could go stale
+            if _identity(value) not in numbers and not is_constant:
                 return None
             local.append(numbers.get(_identity(value), getattr(value, "tensor", None)))
         for step in node.program.steps:

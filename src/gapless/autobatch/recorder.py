@@ -117,7 +117,7 @@ class Recorder(TorchFunctionMode):
             elif kind in _RAW:
                 key.append(argument)
             elif kind is torch.nn.Parameter or (kind is not torch.Tensor and is_parameter(argument)):
-                key.append(self.tape.parameters.get(id(argument)) or self.tape.share(_strided(argument)))
+                key.append(self.tape.parameters.get(id(argument)) or self._share(argument))
                 operands.append(argument)
             elif kind is float or kind is bool:
                 key.append((kind, argument or repr(argument)))
@@ -132,6 +132,11 @@ class Recorder(TorchFunctionMode):
                 self.scan((argument.start, argument.stop, argument.step), key, operands)
             else:
                 raise Unrecordable
+
+    def _share(self, parameter: torch.Tensor) -> Shared:
+        if storage_id(_strided(parameter)) in self.tape.exported:  # NumPy may write to it at any time
+            raise Unrecordable
+        return self.tape.share(parameter)
 
     def add(
         self, program: Program, operands: list[Any], frame: Any, draws: dict[int, Draw] | None = None

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torch_private import storage_id, version_of
+from ..kernels.checksum import row_checksums
+from ..torch_private import storage_id, version_of, without_torch_function
 from .backward import attach
 from .batches import Batch
 from .calls import in_state, meta_of
@@ -61,6 +62,8 @@ class Tape:
         self.views: dict[int, list[weakref.ref[Lazy]]] = {}  # the lazy views of a plain tensor's storage
         self.snapshots: dict[int, Batch] = {}  # by the id of a tensor that NumPy may write to
         self.copies: list[Batch] = []  # all the snapshots that pending nodes read
+        self.exported: set[int] = set()  # the storages that an item has given to NumPy
+        self._checksums: list[tuple[torch.Tensor, torch.Tensor]] = []  # of parameters that NumPy may have had before
         self.records = Records()
         self.failure: Failure | None = None
         self._failed: set[Node] = set()  # with those that needed their values
@@ -70,6 +73,8 @@ class Tape:
 
     def share(self, parameter: torch.Tensor) -> Shared:
         self.note_constants([parameter])
+        if parameter.is_cpu and not parameter.untyped_storage().resizable():
+            self._checksums.append((parameter, row_checksums(parameter)))
         return self.parameters.setdefault(id(parameter), Shared(parameter))
 
     def note_constants(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -84,7 +89,8 @@ class Tape:
         return self._signatures.get(key) or self._signatures.setdefault(key, Signature())
 
     def forget(self) -> None:
-        """After a change to a parameter."""
+        """Before a change to a parameter."""
+        self._require_no_write_by_numpy()
         for table in (self.entries, self.modules, self.parameters, self.constants):
             table.clear()
 
@@ -175,6 +181,17 @@ class Tape:
                 self._fail(Failure(self.pending[0].item, self.pending[0].number, error))
                 return
 
+    def _require_no_write_by_numpy(self) -> None:
+        with without_torch_function():
+            changed = [x for x, before in self._checksums if not torch.equal(before, row_checksums(x))]
+            self._checksums.clear()
+            if changed:
+                error = RuntimeError(
+                    f"a parameter of shape {tuple(changed[0].shape)} was changed through a NumPy array while "
+                    "gapless.map was reading it. Change it with torch's ops, or call .numpy() inside the function."
+                )
+                self._fail(Failure(0, 0, error))
+
     def _run(self, nodes: list[Node], record: Record | None) -> None:
         report, start, running = self.report, time.perf_counter(), 0.0
         report.calls += len(nodes)
@@ -234,6 +251,7 @@ class Tape:
     def finish(self) -> None:
         """Every lazy tensor that anything still holds becomes a plain one, also after a failure."""
         self.flush(is_last=True)
+        self._require_no_write_by_numpy()
         start = time.perf_counter()
         ready = list(filter(_has_run, self._living_lazies()))
         _expect([lazy for lazy in ready if not lazy._origin])
