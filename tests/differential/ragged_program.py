@@ -267,7 +267,7 @@ class Program:
 
 def check(seed, write):
     """Has `write` fill a program, and returns its counts. A failure shows the program."""
-    if has_mode(SizeMode):
+    if has_mode(SizeMode):  # a refusal's traceback holds a size
         gc.collect()
     program = Program(seed)
     program.size = gl.pack([torch.ones(1)]).size(1) if seed % 2 else None  # while one is held, dense ops are watched
@@ -276,10 +276,12 @@ def check(seed, write):
             write(program)
             program.compare_gradients()
     except Exception as error:
-        if re.search(r"is a view and .* modified inplace", str(error)):  # a part of a split, or a Function's result
+        if re.search(r"view .* modified inplace", str(error)):  # a part of a split, or a Function's result
             return program.tally + Counter(["programs that torch stopped"])
         error.add_note(f"GAPLESS_FIRST_SEED={seed} GAPLESS_CASES=1, a batch of {program.count}:\n{program}")
         raise
     finally:
         program.size = None
+        for names in (program.together, *program.alone):
+            names.clear()  # a checkpoint's lambda holds them from inside autograd's graph
     return program.tally

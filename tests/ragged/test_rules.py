@@ -117,6 +117,7 @@ torch.fft.fft(x, T).real, F.interpolate(x.mT, scale_factor=T)
 x * abs(T - 2), x * (T >> 1), x * (T & 1), x * 2**T, x * divmod(T, 2)[0], x * round(+T), x * ~T
 torch.einsum("btc,tc->b", x, TABLE[:T]), torch.einsum("tc,ct,btd->bd", TABLE[:T], TABLE[:T].T, x)
 (x @ y.mT)[..., None, :] @ TABLE[:T], (x @ y.mT)[:, None].expand(-1, T, -1, -1) @ TABLE[:T], x[..., 0] @ TABLE[:T]
+x.view(B, T, 2, 3).tril(T - 3), x.view(B, T, 3, 2).triu(T // 2), (x @ y.mT).tril(T - 3)
 F.pad(x, (2, -1), "circular"), F.pad(x.mT, (-1, 0, 0, 0)), x[[slice(None), 0]]
 """
 

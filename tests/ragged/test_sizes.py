@@ -175,3 +175,11 @@ def test_a_weight_with_as_many_rows_as_the_batch_is_not_taken_for_one():
 
     model = Mixer().double()
     assert_matches_items(model, randn([2, 5, 4], 3), parameters=model.parameters())
+
+
+def test_an_items_nan_stays_out_of_the_others_gradients():
+    def spread(x):
+        return (x.sum((1, 2)).tanh()[:, None] * torch.arange(x.size(1))).var(1)
+
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        assert_matches_items(spread, randn([3, 1, 4], 2))

@@ -1,6 +1,7 @@
 """Writes reach a view's base, a view sees writes to its base, and copies are made where torch makes them."""
 
 import contextlib
+import weakref
 
 import pytest
 import torch
@@ -36,6 +37,10 @@ x = torch.einsum("btc,btc->bct", x, y); v = x.contiguous(); v.add_(1)
 x = x[:, None].expand(-1, 2, -1, -1) * 2; v = x.contiguous(); v.add_(1)
 x = F.adaptive_avg_pool1d(x.mT.contiguous(), 2); v = x.view(x.size(0), -1); v.add_(1)
 x = x[:, 0]; v = torch.broadcast_tensors(x[:, None], y)[0]; x.add_(1)
+x = F.max_pool2d(x.unflatten(2, (2, 2)).movedim(3, 1), (2, 1), 1); v = x.contiguous(); v.add_(1)
+v = x[:, 1:].to(x.dtype); v.add_(1)
+v = x[:, 0].type_as(y); v.add_(1)
+x = torch.eye(2)[(x.mT > 0).long()]; v = x.mT.mT.contiguous(); v.add_(1)
 v = x[:, [0, 1]]; v.add_(1)
 v = x[:, 1:].clone(); v.add_(1)
 """
@@ -84,3 +89,12 @@ def test_following_the_order_in_memory_draws_no_random_numbers(rate):
         F.dropout(operand, rate), F.rrelu(operand, training=True), torch.rand_like(operand)
         states.append(torch.get_rng_state())
     assert torch.equal(*states)
+
+
+@pytest.mark.parametrize("index", [0, slice(1, None)])
+def test_a_graph_that_saved_a_view_of_its_result_is_freed(index):
+    layer, x = torch.nn.Linear(4, 4), gl.pack([torch.ones(3, 4), torch.ones(2, 4)])
+    x[:, index] = layer(x[:, index]).sin()
+    held = weakref.ref(x)
+    del x
+    assert held() is None

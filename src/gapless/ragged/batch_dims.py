@@ -1,5 +1,6 @@
 """Which dense tensors have a row for each item. `pooled / T` and `weights / T` differ, whatever their shapes."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from enum import Enum
@@ -18,6 +19,7 @@ class Source(Enum):
     SHARED = "computed from parameters and constants"
 
 
+_NODES_SEARCHED = 32
 # By each tensor's id: a reference that removes the entry, its source, and its batch dim if that is known.
 _known: dict[int, tuple[Any, Source, int | None]] = {}
 
@@ -25,6 +27,23 @@ _known: dict[int, tuple[Any, Source, int | None]] = {}
 def note(x: torch.Tensor, source: Source, batch_dim: int | None = None) -> None:
     key, forget = id(x), _known.pop
     _known[key] = weakref.ref(x, lambda _: forget(key, None)), source, batch_dim
+
+
+def note_in_graph(x: torch.Tensor) -> None:
+    """For a result of an op on a batch. Ops on dense tensors are not always watched, but autograd follows them."""
+    node: Any = x.grad_fn
+    if node is not None:
+        node.metadata[Source.BATCH] = True
+
+
+def recover(x: torch.Tensor) -> None:
+    """Notes an unknown tensor that autograd's graph shows to come from a batch, a few ops back."""
+    nodes: list[Any] = [x.grad_fn] if source_of(x) is None and x.grad_fn is not None else []
+    for node in itertools.islice(nodes, _NODES_SEARCHED):
+        if Source.BATCH in node.metadata:
+            note(x, Source.BATCH)
+            return
+        nodes += [parent for parent, _ in node.next_functions if parent is not None]
 
 
 def source_of(x: torch.Tensor) -> Source | None:

@@ -3,6 +3,8 @@
 Ops that a rule calls in turn go straight to their own rules.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,19 +17,21 @@ from .flattened import RESTORES_BATCH, Flattened, RowNumbers, View
 from .links import count_write
 from .meeting import with_stand_ins
 from .numbers import NUMBERS, disagreement, for_a_rule
+from .rules.metadata import ABOUT_THE_TENSOR
 from .sized import on_sizes
 from .sizes import BatchSize, Each, Length, varies
 from .stand_ins import Prefix, Separate, StandIn
 from .strides import Strides, after_op, laid_out
 from .tensor import RaggedTensor, by_rule
 from .trees import leaves, mapped
-from .views import followed, is_view
+from .views import followed, is_view, without_links
 from .watch import as_the_program, inside, state
 
 OURS = frozenset((RaggedTensor, View, Flattened, RowNumbers, Prefix, Separate))
 _DENSE = frozenset((torch.Tensor, torch.nn.Parameter))
 _SIMPLE = _DENSE | {bool, int, float, str, type(None), type(...), torch.dtype, torch.device, BatchSize}
 _UNEVEN = NUMBERS | {Prefix, Separate, Length, Each}
+_ON_ITSELF = frozenset(named("detach_ register_post_accumulate_grad_hook"))
 _LEND_A_TYPE = frozenset(named("to type_as"))
 _MAKE_NEW = frozenset(named("new_zeros new_ones new_empty new_full new_tensor"))
 _CONSTANT = frozenset(named("arange linspace logspace"))
@@ -54,9 +58,8 @@ def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = (kwargs.pop("input"),)
     found: list[Any] = []
     _gather((*args, *kwargs.values()) if kwargs else args, found)
-    has_links = has_sizes = False
+    has_links = has_sizes = has_batch = False
     is_reordered = op is torch.einsum
-    run = _on_dense
     for x in found:
         kind = type(x)
         if kind in _UNEVEN:
@@ -64,9 +67,10 @@ def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         elif kind in OURS:
             has_links = has_links or x._link is not None
             is_reordered = is_reordered or x._strides is not None
-            run = by_rule if kind is RaggedTensor else run
+            has_batch = has_batch or kind is RaggedTensor
     if op in ENGINE:
         return _differentiate(op, args, kwargs, found)
+    run: Callable[..., Any] = by_rule if has_batch else _on_dense
     was_inside, state.is_inside = state.is_inside, True
     try:
         if has_sizes:
@@ -76,6 +80,8 @@ def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return run(op, args, kwargs)
         if has_links:
             _refresh(found)
+            if torch.is_grad_enabled() and op not in VIEWS and not _is_about_the_tensor(op):
+                run = functools.partial(without_links, run)
         if is_write(op, kwargs):
             return _write(run, op, args, kwargs)
         result = run(op, args, kwargs)
@@ -90,7 +96,7 @@ def enter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 is_reordered = any(type(x) in _DENSE and not x.is_contiguous() for x in args)
             if is_reordered and result is not found[0]:
                 result._strides = after_op(op, args, kwargs)
-        elif run is not _on_dense and (is_reordered or type(result) is not torch.Tensor or not result.is_contiguous()):
+        elif has_batch and (is_reordered or type(result) is not torch.Tensor or not result.is_contiguous()):
             result = _arranged(result, args, found, after_op(op, args, kwargs) if is_reordered else None)
         if type(result) is not RaggedTensor:
             _note_source(op, found, result)
@@ -103,6 +109,10 @@ def _refresh(found: list[Any]) -> None:
     for x in found:
         if type(x) in OURS and getattr(x, "_link", None) is not None:
             x._link.refresh()
+
+
+def _is_about_the_tensor(op: Op) -> bool:
+    return op in ABOUT_THE_TENSOR or op in _ON_ITSELF or getattr(op, "__name__", "") in ("__get__", "__set__")
 
 
 def _on_dense(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -169,6 +179,7 @@ def _arranged(result: Any, args: tuple[Any, ...], found: list[Any], strides: Str
         rows = [dim for dim, size in enumerate(part.shape) if size == batch._form.layout.batch]
         copy = laid_out(part, strides)
         batch_dims.note(copy, Source.BATCH, max(rows, key=part.stride, default=None))
+        batch_dims.note_in_graph(copy)
         return copy
 
     if isinstance(result, torch.Size) or not isinstance(result, torch.Tensor | tuple):
@@ -191,6 +202,7 @@ def _note_source(op: Op, found: list[Any], result: Any) -> None:
             batch_dims.pass_on(batches[:1], part, op in BROADCASTING)
         elif op not in VIEWS or type(part) is View:  # a plain view is one item, or the packed values
             batch_dims.note(part, Source.BATCH)
+            batch_dims.note_in_graph(part)
 
 
 def _differentiate(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[Any]) -> Any:

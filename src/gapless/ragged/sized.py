@@ -48,6 +48,9 @@ def on_sizes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], operands: li
     if kwargs.get("out") is not None:
         raise disagreement(f"{name_of(op)} would give each item its own result, which out= can't hold")
     dense = [leaf for leaf in operands if type(leaf) not in _UNEVEN and isinstance(leaf, torch.Tensor)]
+    for x in dense:
+        if count in x.shape:
+            batch_dims.recover(x)
     rows = {id(x): dim for x in dense if (dim := batch_dim_of(op, x, count, origin)) is not None}
     if op in BROADCASTING and not rows and not any(isinstance(x, StandIn) and x._lengths for x in uneven):
         rows = _likely_rows(op, dense, uneven, count, origin)

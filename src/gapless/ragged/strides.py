@@ -15,12 +15,18 @@ from .tensor import RaggedTensor
 
 # These can't be tried, since that would draw random numbers.
 _RANDOM = frozenset(named("dropout alpha_dropout rrelu bernoulli poisson normal rand_like randn_like randint_like"))
+# Their results have the channels last if their input has.
+_ON_IMAGES = frozenset(
+    named("batch_norm group_norm interpolate conv2d conv3d conv_transpose2d conv_transpose3d")
+    + named("max_pool2d max_pool3d avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_max_pool2d")
+)
+_CHANNELS_LAST = ((0, 2, 3, 1), (0, 2, 3, 4, 1))
 # With the pointwise ops, those whose results need not be contiguous.
 _FOLLOW_OPERANDS = frozenset(
     named("type float double half bfloat16 long int short char byte bool clone zeros_like ones_like empty_like")
-    + named("full_like einsum flip roll sort argsort normalize glu prelu mse_loss l1_loss pad cat concat")
-    + named("scaled_dot_product_attention batch_norm group_norm interpolate conv2d conv3d conv_transpose2d")
-    + named("max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d to type_as")
+    + named("full_like einsum flip roll sort argsort avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d")
+    + named("normalize glu prelu mse_loss l1_loss pad cat concat")
+    + named("scaled_dot_product_attention to type_as")
     + [torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft]
 )
 
@@ -61,6 +67,12 @@ def typical_shape(x: torch.Tensor) -> tuple[int, ...]:
 
 def after_op(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Strides | None:
     """For the new tensors that `op(*args, **kwargs)` gives."""
+    if op in _ON_IMAGES:
+        strides = getattr(args[0], "_strides", None)
+        return Strides(strides.order, (), ()) if strides and strides.order in _CHANNELS_LAST else None
+    if op is torch.Tensor.__getitem__:
+        entries = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return _after_op(op, (_small(args[0]), tuple(map(_small_index, entries))), ())
     if op in _RANDOM:
         op, args, kwargs = torch.clone, args[:1], {}
     elif op not in BROADCASTING and op not in _FOLLOW_OPERANDS:
@@ -90,12 +102,21 @@ def _small(leaf: Any) -> Any:
     return 1.0 if isinstance(leaf, Each | np.ndarray) else 2 if type(leaf) is Length else leaf
 
 
+def _small_index(entry: Any) -> Any:
+    if isinstance(entry, slice):
+        return _Slice(None, None, None)
+    if isinstance(entry, list | tuple | range | np.ndarray):
+        return _Small((2,), None, torch.int64)
+    return 0 if isinstance(entry, int) else _small(entry)
+
+
 def _made(tree: Any) -> Any:
+    if type(tree) is _Slice:
+        return slice(*tree)
     if type(tree) is _Small:
         like = _like(tree.shape, tree.strides)
-        return torch.ones(like.untyped_storage().size(), dtype=tree.dtype, device="cpu").as_strided(
-            like.shape, like.stride()
-        )
+        fill = torch.zeros if tree.dtype == torch.int64 else torch.ones  # an index must be in range
+        return fill(like.untyped_storage().size(), dtype=tree.dtype, device="cpu").as_strided(like.shape, like.stride())
     return tuple(map(_made, tree)) if type(tree) is tuple else tree
 
 

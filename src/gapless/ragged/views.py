@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from ..torch_private import as_plain_tensors, storage_id
-from .dispatch import RESHAPES, SAME_SHAPE, Op, getters, name_of, named
+from .dispatch import RESHAPES, SAME_SHAPE, Op, getters, is_write, name_of, named
 from .flattened import Flattened, View
 from .links import Link
 from .stand_ins import Prefix, Separate, StandIn
 from .strides import after_permuting, after_reshape, after_view, is_contiguous, typical_shape
 from .tensor import RaggedTensor, stored, values_of
-from .trees import leaves
+from .trees import leaves, mapped
 
 _GETITEM = torch.Tensor.__getitem__
 _PERMUTING = frozenset(named("transpose permute movedim") + getters("mT"))
@@ -60,6 +60,25 @@ def followed(run: Callable[..., Any], op: Op, args: tuple[Any, ...], kwargs: dic
             part._strides = strides[n]
         parts[n] = part
     return type(result)(parts) if is_several else parts[0]
+
+
+def without_links(run: Callable[..., Any], op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an op on twins of its linked operands, for autograd to save.
+
+    After `x[:, 0] = f(x[:, 0])`, a saved link would hold `x`, whose graph holds the link: a cycle that is never freed.
+    """
+    originals = {}
+
+    def twin(leaf: Any) -> Any:
+        if not isinstance(leaf, RaggedTensor | View) or leaf._link is None:
+            return leaf
+        made = _twin(leaf)
+        originals[id(made)] = made, leaf
+        return made
+
+    kept = int(is_write(op, kwargs))
+    result = run(op, (*args[:kept], *mapped(twin, args[kept:])), mapped(twin, kwargs) if not kept else kwargs)
+    return originals[id(result)][1] if id(result) in originals else result
 
 
 def _is_basic(index: Any) -> bool:

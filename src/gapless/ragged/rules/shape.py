@@ -176,7 +176,8 @@ def triangle(op: Op, x: RaggedTensor, diagonal: int = 0) -> torch.Tensor:
     if BATCH in x._form.dims[-2:]:
         raise mixes_items(op, "would treat the batch dim as a matrix's rows or columns")
     ahead = positions(x, -1) - positions(x, -2)
-    outside = ahead > diagonal if name_of(op).startswith("tril") else ahead < diagonal
+    limit = diagonal.as_operand(ahead, x.dim(), x._form.batch_dim) if isinstance(diagonal, Length) else diagonal
+    outside = ahead > limit if name_of(op).startswith("tril") else ahead < limit
     return x.masked_fill_(outside, 0) if name_of(op).endswith("_") else x.masked_fill(outside, 0)
 
 
