@@ -199,6 +199,40 @@ def judge(trial, library, want_packed):
         yield WRONG if not right else PACKED if want_packed and _is_packed(trial, library, lengths) else LOOPED
 
 
+def outcomes_with_a_size(name, limit):
+    """Each number among the arguments is replaced, in turn, by one that differs between the items."""
+    found, library = Counter(), Gapless()
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        for trial in trials(OPS[name], limit):
+            size = trial.leaves[0].size(trial.dim)
+            lengths = [size - i % 2 for i in range(len(trial.leaves[0]))]
+            for at in [n for n, x in enumerate(trial.leaves) if type(x) in (int, float)]:
+                items = trial.items(lengths)
+                try:
+                    with _NoticesRandomness() as mode:
+                        singles = [_alone_with(trial, items, item, at, size - n) for item, n in enumerate(lengths)]
+                    operands = trial.packed(library, items)
+                    number = trial.leaves[at] + (size - operands[0].size(trial.dim))
+                    ours = [x for y in trial.call(operands | {at: number}) for x in library.items(y)]
+                except Exception:
+                    continue
+                if len(set(map(len, singles))) > 1:  # the items get different numbers of results
+                    found[WRONG] += 1
+                    continue
+                expected = [y for column in zip(*singles, strict=True) for y in column]
+                if not mode.random and all(y.shape[:1] == (1,) for y in expected) and len(ours) == len(expected):
+                    found[LOOPED if _close(ours, [y[0] for y in expected]) else WRONG] += 1
+    devices._warned.clear()
+    return found
+
+
+def _alone_with(trial, items, item, at, more):
+    operands = {n: rows[item][None].clone() for n, rows in items.items()}
+    operands |= {n: trial.leaves[n][item : item + 1].clone() for n in trial.per_item}
+    return trial.call(operands | {at: trial.leaves[at] + more})
+
+
 def outcomes(name, library, limit, count_calls=False, in_place=False):
     """How many trials of an op ended each way. Without `count_calls`, every right one counts as LOOPED."""
     found = Counter()

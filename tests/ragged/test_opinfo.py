@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import gapless as gl
 from gapless.ragged.dispatch import RULES, name_of
-from tests.opinfo import LOOPED, OPS, WRONG, Gapless, outcomes
+from tests.opinfo import LOOPED, OPS, WRONG, Gapless, outcomes, outcomes_with_a_size
 from tests.oracle import assert_matches_items, randn
 
 pytestmark = pytest.mark.slow
@@ -62,6 +62,7 @@ def names_of(info):
     return names | {name_of(info.op)}
 
 
+HAVE_A_RULE = set(map(name_of, RULES))
 RULED = {
     name_of(op)
     for op, handler in RULES.items()
@@ -70,6 +71,7 @@ RULED = {
 } - {name.replace(".", "_") for name in re.findall(r"\.((?:linalg\.|special\.)?\w+)", " ".join(CALLS))}
 SAMPLED = {name: [key for key, info in OPS.items() if name in names_of(info)] for name in RULED}
 QUICK = {key for keys in SAMPLED.values() for key in keys}  # most others share one route, item by item
+WITH_SIZES = ("tril", "var", "sum", "nn.functional.conv_transpose1d")  # in `make test`; the rest run in the long one
 
 
 @pytest.mark.parametrize("name", sorted(RULED))
@@ -108,6 +110,18 @@ def test_a_random_op_draws_what_it_draws_for_the_real_values(source):
         torch.manual_seed(1)
         found.append(eval(source, {"torch": torch, "x": x}))
     assert torch.equal(found[0], gl.from_packed(found[1], batch.offsets()))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in WITH_SIZES else pytest.param(name, marks=pytest.mark.long)
+        for name, info in OPS.items()
+        if names_of(info) & HAVE_A_RULE
+    ],
+)
+def test_no_rule_takes_a_size_for_the_longest_length(name):
+    assert not outcomes_with_a_size(name, limit=10)[WRONG]
 
 
 @pytest.mark.long

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..kernels.offsets import Integers
 from .layout import Layout
+from .sizes import as_dim
 
 BATCH, STATIC = -1, -2  # any other entry of `Form.dims` is an axis of the layout
 
@@ -51,7 +51,7 @@ class Form(NamedTuple):
 
     def dim(self, dim: int, extra: int = 0) -> int:
         """`dim` counted from the front, in a tensor with `extra` more dims."""
-        rank, dim = len(self.dims) + extra, operator.index(dim)
+        rank, dim = len(self.dims) + extra, dim if type(dim) is int else as_dim(dim)
         if not -rank <= dim < rank:
             raise IndexError(
                 f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"

@@ -131,6 +131,12 @@ def varies(*arguments: Any) -> bool:
     return any(isinstance(argument, Length) and not argument.is_uniform for argument in arguments)
 
 
+def as_dim(dim: Any) -> int:
+    if varies(dim):
+        raise ValueError("a dim can't be a ragged size, since it must be the same for all items.")
+    return int(operator.index(dim))
+
+
 def at_most(size: int, limit: int) -> int:
     if isinstance(size, Length):
         return Length(min(int(size), limit), np.minimum(size.each, limit), size.origin)

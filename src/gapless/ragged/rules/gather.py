@@ -7,7 +7,7 @@ import torch
 from ..dispatch import Op, mixes_items, name_of, rule
 from ..form import STATIC
 from ..rearrange import cut_to
-from ..sizes import Length
+from ..sizes import Length, as_dim
 from ..tensor import RaggedTensor, mark, stored
 from .index import numbered
 from .shape import positions
@@ -17,7 +17,7 @@ def _along(op: Op, x: torch.Tensor, dim: int, index: torch.Tensor) -> tuple[torc
     """What `gather` reads: `index` along `dim`, and each element's own position along the others."""
     if index.dim() != x.dim():
         raise ValueError(f"{name_of(op)} needs an index of {x.dim()} dims, not {index.dim()}.")
-    dim = range(x.dim())[dim]
+    dim = range(x.dim())[as_dim(dim)]
     if isinstance(x, RaggedTensor) and dim == x._form.batch_dim:
         raise mixes_items(op, "along the batch dim would mix the items")
     if index.numel() and index.min() < 0:
@@ -54,7 +54,7 @@ def gather(op: Op, x: Any, dim: int, index: torch.Tensor, *, sparse_grad: bool =
 def take_along_dim(op: Op, x: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor:
     if dim is None:
         raise mixes_items(op, "with no dim would count positions in the padded batch")
-    dim = range(x.dim())[dim]
+    dim = range(x.dim())[as_dim(dim)]
     slab = x.detach().sum(dim, keepdim=True)  # the shape of `x` without that dim's lengths
     return x[tuple(indices if d == dim else positions(slab, d) for d in range(x.dim()))]
 

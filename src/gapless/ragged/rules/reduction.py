@@ -145,6 +145,8 @@ def spread(
     *,
     correction: float | None = None,
 ) -> Any:
+    if varies(correction):
+        return NotImplemented
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     lost, name = (unbiased is not False) if correction is None else correction, name_of(op)

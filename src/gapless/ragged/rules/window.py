@@ -100,7 +100,7 @@ def transposed_convolution(
     dilation: Any = 1,
 ) -> Any:
     operands = _operands(op, x, weight, bias, groups, len(weight))
-    if operands is None:
+    if operands is None or varies(*leaves(output_padding)):
         return NotImplemented
     x, values, grouped, bias = operands
     size, step, trim, spacing = settings = _settings(_axes(op), weight.shape[2:], stride, padding, dilation)
