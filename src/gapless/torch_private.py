@@ -263,17 +263,21 @@ def intercept_copying(kinds: tuple[type, ...], hook: Callable[..., torch.Tensor]
             torch.jit._builtins._register_builtin(getattr(torch, name), builtin)
 
 
-def intercept_constructors(check: Callable[[str, Any], None]) -> None:
-    """Has `torch.Tensor(x)` and `Variable(x)` call `check(name, x)`, which may raise."""
+def intercept_constructors(kinds: tuple[type, ...], refuse: Callable[[], None]) -> None:
+    """For `x` of one of these kinds, `Variable(x)` keeps the kind, and `torch.Tensor(x)` calls `refuse`."""
     plain: Any = torch.Tensor
     meta: Any = type(torch.autograd.Variable)
 
     def initialise(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        if args and type(tensor) is torch.Tensor:
-            check("torch.Tensor", args[0])
+        if args and type(tensor) is torch.Tensor and isinstance(args[0], kinds):
+            refuse()
+
+    def detached(data: Any, requires_grad: bool = False, **ignored: Any) -> torch.Tensor:
+        return data.detach().requires_grad_(requires_grad)
 
     def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
-        check("Variable", args[0] if args else kwargs.get("data"))
+        if isinstance(args[0] if args else kwargs.get("data"), kinds):
+            return detached(*args, **kwargs)
         return type.__call__(cls, *args, **kwargs)
 
     plain.__init__, meta.__call__ = only_inlined(initialise), only_inlined(construct)

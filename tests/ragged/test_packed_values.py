@@ -15,6 +15,7 @@ Cube.apply(x), Cube.apply(x[:, 1:]), Mean.apply(x, 1), Product.apply(x, y)
 checkpoint(lambda a: Softmax.apply(a * (1 / a.size(1)), 1), x, use_reentrant=False)
 checkpoint(lambda a: (a * (y.detach() / 2)).sum((1, 2)), x, use_reentrant=False)
 scripted_mean(x, 1)
+torch.autograd.Variable(x), x * torch.autograd.Variable(torch.arange(x.size(1)), requires_grad=False).flip(0)[:, None]
 torch.tensor(x), torch.tensor(data=x), torch.as_tensor(x, dtype=torch.float32)
 torch.asarray(y.detach(), copy=True), x.new_tensor(y)
 """
@@ -62,12 +63,12 @@ def test_a_scripted_module_matches_each_item_alone():
     assert_matches_items(torch.jit.script(model), randn([3, 5], 4), parameters=model.parameters(), alone=model)
 
 
-@pytest.mark.parametrize("constructor", [torch.Tensor, torch.autograd.Variable])
-def test_a_legacy_constructor_refuses_a_batch(constructor):
+def test_the_legacy_constructor_refuses_what_differs_between_the_items():
     x = gl.pack([torch.ones(3), torch.ones(2)])
-    with pytest.raises(TypeError, match="drop the lengths"):
-        constructor(x)
-    assert torch.equal(constructor(x.values()), torch.ones(5))
+    for uneven in (x, torch.ones(x.size(1))):
+        with pytest.raises(TypeError, match="drop the lengths"):
+            torch.Tensor(uneven)
+    assert torch.equal(torch.Tensor(x.values()), torch.ones(5))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from .dispatch import mixes_items
 from .entry import OURS, enter
 from .functions import apply_function, note_saved
 from .numbers import NUMBERS
+from .stand_ins import StandIn
 from .tensor import RaggedTensor, mark, stored
 from .trees import leaves
 
@@ -53,9 +54,8 @@ def _copy(name: str, x: torch.Tensor, dtype: Any = None, device: Any = None, **o
     return x.requires_grad_() if options.get("requires_grad") else x
 
 
-def _refuse_to_construct(name: str, x: Any) -> None:
-    if isinstance(x, RaggedTensor):
-        raise TypeError(f"{name}(x) would drop the lengths of a ragged batch. Use x itself, or x.detach().")
+def _refuse_to_construct() -> None:
+    raise TypeError("torch.Tensor(x) would drop the lengths of a ragged batch. Use x itself, or x.float().")
 
 
 @functools.cache
@@ -65,5 +65,5 @@ def intercept() -> None:
     intercept_functions(apply_function, note_saved)
     intercept_scripts(_script)
     intercept_copying(tuple(OURS), _copy)
-    intercept_constructors(_refuse_to_construct)
+    intercept_constructors((RaggedTensor, StandIn), _refuse_to_construct)
     describe_saved_as_plain()
