@@ -183,3 +183,13 @@ def test_an_items_nan_stays_out_of_the_others_gradients():
 
     with pytest.warns(UserWarning, match="degrees of freedom"):
         assert_matches_items(spread, randn([3, 1, 4], 2))
+
+
+def test_a_length_of_one_broadcasts_against_another_batchs_static_dim_or_is_refused():
+    items = [torch.randn(1, 4), torch.randn(1, 4)]
+    x = gl.pack(items)
+    for found, item in zip(torch.maximum(x, x @ x.mT), items, strict=True):
+        assert_close(found, torch.maximum(item, item @ item.T))
+    x = gl.pack([torch.randn(1, 3), torch.randn(3, 3)])
+    with pytest.raises(ValueError, match="item 0 has length 1"):
+        x + x @ x.mT

@@ -83,6 +83,8 @@ def conform(action: str, operand: torch.Tensor, form: Form) -> torch.Tensor:
     spanned = {dims[dim]: size for dim, size in sizes.items() if size != 1}
     for kind, size in spanned.items():
         _require_cover(action, kind, size, layout)
+        if source is not None and kind != BATCH:
+            _refuse_broadcast_of_some(action, size, layout.lengths(kind))
     values = values.flatten(0, len(special))
     if source is None and not spanned:
         return values
@@ -117,6 +119,15 @@ def _require_cover(action: str, kind: int, size: int, layout: Layout) -> None:
         raise ValueError(
             f"cannot {action}: item {layout.lengths(kind).argmax()} has length {layout.longest[kind]}, but the other "
             f"operand has only {size} entries in that dim. It needs one for each position of the longest item."
+        )
+
+
+def _refuse_broadcast_of_some(action: str, size: int, lengths: Integers) -> None:
+    """Alone, an item of length 1 would be repeated to this size. Read by position, it would stay at 1."""
+    if (lengths == 1).any() and ((lengths == 1) | (lengths == size)).all():
+        raise ValueError(
+            f"cannot {action}: item {lengths.argmin()} has length 1 in a ragged dim where another batch has the size "
+            f"{size}, and a ragged dim can't broadcast for some items only. Expand those items before packing them."
         )
 
 

@@ -23,6 +23,7 @@ from ..dispatch import (
     named,
     rule,
 )
+from ..form import STATIC
 from ..rearrange import make_static
 from ..sizes import Length, as_int
 from ..tensor import RaggedTensor, mark, marked, stored
@@ -70,17 +71,20 @@ def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _broadcastable(operands: Sequence[Any]) -> Sequence[Any]:
-    """A ragged dim whose lengths are all 1, as in `x[:, :1]`, becomes static where it meets other lengths."""
+    """A ragged dim whose lengths are all 1, as in `x[:, :1]`, becomes static where it meets another batch's sizes."""
     forms = [x._form for x in operands if isinstance(x, RaggedTensor)]
     if len(forms) < 2 or not any(1 in form.layout.longest for form in forms):
         return operands
     if len({form.layout.batch for form in forms}) > 1:
         return operands
     is_one: dict[int, list[bool]] = defaultdict(list)  # by dim, counted from the end
-    for layout, dims in forms:
+    for x in (x for x in operands if isinstance(x, RaggedTensor)):
+        layout, dims = x._form
         for dim, axis in enumerate(dims, start=-len(dims)):
             if axis >= 0:
                 is_one[dim].append(bool((layout.lengths(axis) == 1).all()))
+            elif axis == STATIC:
+                is_one[dim].append(x.size(dim) == 1)
 
     def with_static_ones(x: Any) -> Any:
         for dim in (dim for dim, found in is_one.items() if not all(found)):
