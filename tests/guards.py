@@ -23,7 +23,7 @@ class _Address(int):
 def install(monkeypatch, side):
     """Each tensor and each piece of scratch memory then has a guard page at that `side`. Returns the kernels run."""
     module, ran = importlib.import_module("gapless.jit.kernel"), set()
-    address, scratch, write, init = Kernel._address, Builder.scratch, module.Generator._write, Kernel.__init__
+    address, scratch, write, init = Kernel.address_of, Builder.scratch, module.Generator._write, Kernel.__init__
     written = []
 
     def spanning(kernel, name, dtype, tensor):
@@ -56,14 +56,14 @@ def install(monkeypatch, side):
     monkeypatch.setattr(module, "source_digest", lambda _: "")  # else the cache would give code with no fences
     monkeypatch.setattr(module.Generator, "_write", remembering)
     monkeypatch.setattr(Builder, "scratch", fenced)
-    for name, method in (("_address", spanning), ("__init__", with_fences), ("_start", start)):
+    for name, method in (("address_of", spanning), ("__init__", with_fences), ("_start", start)):
         monkeypatch.setattr(Kernel, name, method)
     return ran
 
 
 def _unbound(launch, *tensors):
-    changing = {name: tensor for (_, name, _), tensor in zip(launch._changing, tensors, strict=True)}
-    launch._code.launch(launch._tasks, launch._work, **launch._fixed | changing)
+    changing = {name: tensor for (_, name, _), tensor in zip(launch.changing, tensors, strict=True)}
+    launch.code.launch(launch.tasks, launch.work, **launch._fixed | changing)
 
 
 def _run(kernel, tasks, slots, side):
@@ -83,15 +83,15 @@ def _run(kernel, tasks, slots, side):
                 moved[at] = copy + slot - start
     before = [ctypes.string_at(start, stop - start) for start, stop in extents]
     team = min(torch.get_num_threads(), tasks)
-    memory, scratch = _guarded(team * kernel._scratch_bytes, "start")
-    ctypes.memset(scratch, 0xFF, team * kernel._scratch_bytes)  # NaN, wherever it is read before it is written
+    memory, scratch = _guarded(team * kernel.scratch_bytes, "start")
+    ctypes.memset(scratch, 0xFF, team * kernel.scratch_bytes)  # NaN, wherever it is read before it is written
     for thread in range(team):
         for fence in getattr(kernel, "fences", []):
-            _forbid(scratch + thread * kernel._scratch_bytes + fence)
+            _forbid(scratch + thread * kernel.scratch_bytes + fence)
     block = kernel._block()
-    kernel._layout.pack_into(block, 0, 0, 0, tasks, scratch, kernel._scratch_bytes, *moved)
+    kernel._layout.pack_into(block, 0, 0, 0, tasks, scratch, kernel.scratch_bytes, *moved)
     kernel.launches += 1
-    threads.run(kernel._entry, block, team)
+    threads.run(kernel.entry, block, team)
     for (start, stop, _, copy), old in zip(copies, before, strict=True):
         if ctypes.string_at(copy, stop - start) != old:
             ctypes.memmove(start, copy, stop - start)

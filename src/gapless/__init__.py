@@ -7,8 +7,9 @@ _collects = _gc.isenabled()
 _gc.disable()
 try:
     from . import equivariant, sparse
-    from .adapters import AccelerateReport, accelerate, register_adapter, restore
+    from .adapters import AccelerateReport, accelerate, freeze, register_adapter, restore
     from .autobatch import MapReport, map
+    from .frozen.report import FreezeReport
     from .kernels.devices import SlowPathWarning
     from .measure.inspection import Inspection
     from .measure.waste import inspect
@@ -20,7 +21,7 @@ finally:
 
 __version__ = "0.1.0"
 __all__ = [
-    "AccelerateReport", "Inspection", "MapReport", "RaggedTensor", "SlowPathWarning", "TokenBatchSampler", "accelerate",
-    "collate", "equivariant", "from_packed", "from_padded", "inspect", "map", "pack", "register_adapter",
-    "register_collate", "register_rule", "restore", "sparse",
+    "AccelerateReport", "FreezeReport", "Inspection", "MapReport", "RaggedTensor", "SlowPathWarning",
+    "TokenBatchSampler", "accelerate", "collate", "equivariant", "freeze", "from_packed", "from_padded", "inspect",
+    "map", "pack", "register_adapter", "register_collate", "register_rule", "restore", "sparse",
 ]  # fmt: skip

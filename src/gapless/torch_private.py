@@ -614,3 +614,56 @@ def skip_backward_if(node: Any, is_skipped: Callable[[], bool]) -> None:
     for name in ("apply", "apply_boxed"):
         if hasattr(node, name):
             setattr(node, name, guarded(name))
+
+
+# The method behind a module's `to`, `half` and the like.
+CONVERT_MODULE = "_apply"
+# Inside this context no dispatch mode sees an op, but a tensor subclass still does.
+outside_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+def schema_of(op: Any) -> Any:
+    """An ATen op's name, overload and arguments."""
+    return op._schema
+
+
+class SymbolicTensors:
+    """Tensors with no data whose sizes are symbols, and what the ops on them have assumed of those sizes."""
+
+    def __init__(self) -> None:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self._shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self._shapes, static_shapes=True)
+        self.sizes: list[Any] = []
+
+    def new_size(self, value: int) -> Any:
+        """A `SymInt` that has this value now, and is taken to be at least 2."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = ConstantSource(f"size{len(self.sizes)}")
+        symbol = self._shapes.create_symbol(value, source, DimDynamic.DYNAMIC)
+        self.sizes.append(self._shapes.create_symintnode(symbol, hint=value, source=source))
+        return self.sizes[-1]
+
+    def assumptions(self) -> Callable[[Sequence[int]], bool]:
+        """Tells whether other values of the sizes would have taken the same path."""
+        from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+        source = self._shapes.produce_guards_expression(self.sizes, ignore_static=False) or "True"
+        holds, names = eval(f"lambda L: {source}", dict(SYMPY_INTERP)), [f"t{n}" for n in range(len(self.sizes))]
+        return lambda values: bool(holds(dict(zip(names, values, strict=True))))
+
+
+def expression_of(number: Any) -> Any:
+    """The sympy expression of a `SymInt`, `SymFloat` or `SymBool`, given all that is assumed by now."""
+    return number.node.expr
+
+
+def python_source(expression: Any) -> str:
+    """It may name `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)

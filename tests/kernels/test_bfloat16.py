@@ -9,6 +9,7 @@ from gapless.kernels.attention import attention, reference
 from gapless.kernels.attention.cpu import attention_forward
 from gapless.kernels.attention.plan import Variant
 from gapless.kernels.dropout import new_seed
+from gapless.kernels.epilogue import Epilogue
 from gapless.kernels.spmm import Pattern
 from gapless.kernels.spmm.cpu import sparse_product, walk
 from tests import matrix_unit
@@ -84,7 +85,7 @@ def test_the_matrix_unit_kernels_compile():
     for code in (
         attention_forward.assembly(Variant(torch.bfloat16, 64, 64, None, False), target=machine),
         sparse_product.assembly(
-            torch.bfloat16, torch.uint16, (16,), pairs, walk.Access("rows"), None, 16, target=machine
+            torch.bfloat16, torch.uint16, (16,), pairs, walk.Access("rows"), Epilogue(), 16, target=machine
         ),
     ):
         assert all(name in code for name in ("ldtilecfg", "tdpbf16ps\t%tmm5, %tmm4, %tmm0", "tilerelease"))

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from benchmarks import spills
 from gapless import jit
 from gapless.kernels import spmm
+from gapless.kernels.epilogue import Epilogue
 from gapless.kernels.spmm import Pattern, Window, cost, cpu, operators
 from gapless.kernels.spmm.cpu import sparse_product, sparse_sampled, walk
 from gapless.kernels.spmm.plan import plan_of
@@ -186,7 +187,7 @@ def test_token_counts_compile_a_bounded_number_of_kernels():
 @pytest.mark.long
 def test_compiles_for_every_target_with_no_spill_in_its_products(name):
     common, machine = (torch.float32, torch.uint16, (4, 1), walk.Access("windows", (3, 3))), spills.TARGETS[name]
-    forward = sparse_product.assembly(*common, walk.Access("rows"), "gelu", target=machine)
+    forward = sparse_product.assembly(*common, walk.Access("rows"), Epilogue("gelu"), target=machine)
     backward = sparse_sampled.assembly(*common, walk.Access("planes"), target=machine)
     loops = [loop for loop in spills.inner_loops(forward + backward) if loop.routine in ("_multiply", "_sample")]
     assert len(loops) > 8 and not any(loop.spills for loop in loops)
@@ -200,7 +201,7 @@ def test_a_matrix_with_its_zeros_times_many_tokens(threads, count, shape):
     weight[0, 0] = 0
     for tokens in (49, 65, 200):
         x = torch.randn(tokens, shape[1] + 3)[:, 3:]
-        found = cpu.linear(x, weight.flatten(), bias, Pattern.of(weight), "relu")
+        found = cpu.linear(x, weight.flatten(), bias, Pattern.of(weight), Epilogue("relu"))
         assert_near(found, F.linear(x.double(), weight.double(), bias.double()).relu(), torch.float32)
 
 

@@ -2,6 +2,7 @@
 
 from .apply import accelerate, restore
 from .custom import register_adapter
+from .freezing import freeze
 from .report import AccelerateReport
 
-__all__ = ["AccelerateReport", "accelerate", "register_adapter", "restore"]
+__all__ = ["AccelerateReport", "accelerate", "freeze", "register_adapter", "restore"]

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import nn
 
-from . import custom, e3nn, mace, nequip, pipelines, pruned, sevennet, transformers
+from . import custom, dense, e3nn, mace, nequip, pipelines, pruned, sevennet, transformers
 from .example import Example
 from .report import AccelerateReport, Log
 
@@ -17,10 +17,11 @@ _ADAPTERS: dict[str, list[Any]] = {
     "sparse": [pruned],
     "equivariant": [e3nn, mace, nequip, sevennet],
     "ragged": [transformers],
+    "dense": [dense],
 }
 _NOTHING = (
-    "it holds no Hugging Face model, pruned layer or e3nn tensor product to speed up. To skip padding, pass it a batch "
-    "from gapless.pack"
+    "it holds no Hugging Face model, large or pruned layer, or e3nn tensor product to speed up. To skip padding, pass "
+    "it a batch from gapless.pack"
 )
 
 
@@ -41,14 +42,14 @@ def accelerate(
         model: any module, or a Hugging Face pipeline.
         padding: what a Hugging Face model's outputs hold at padded positions. With "exact", the stock values, which
             are computed if they are read. With "zeros", zeros, which cost nothing to read.
-        parts: some of "ragged", "sparse", "equivariant" and the names of registered adapters. By default all.
+        parts: some of "ragged", "sparse", "dense", "equivariant" and the names of registered adapters. By default all.
         example: a tuple of arguments, a mapping of keyword arguments, or one argument. The model is called with it
             before and after, in evaluation mode. If the outputs differ, the parts are restored and this raises.
         report: is filled with what was changed and what was skipped, in place of the warnings.
     """
     if padding not in ("exact", "zeros"):
         raise ValueError(f'padding must be "exact" or "zeros", not {padding!r}.')
-    module = _module_of("accelerate", model)
+    module = module_of("accelerate", model)
     adapters, log = _chosen(parts), Log(module, padding)
     before = None if example is None else Example(module, example)
     for log.part, adapter in adapters:
@@ -73,7 +74,7 @@ def accelerate(
 
 def restore(model: Model, *, parts: str | Iterable[str] | None = None) -> Model:
     """Undoes `accelerate`, or some of its `parts`, in place. The model keeps its present weights."""
-    module, adapters = _module_of("restore", model), _chosen(parts)
+    module, adapters = module_of("restore", model), _chosen(parts)
     for _, adapter in reversed(adapters):
         adapter.restore(module)
     if module is not model and "ragged" in dict(adapters):
@@ -81,7 +82,7 @@ def restore(model: Model, *, parts: str | Iterable[str] | None = None) -> Model:
     return model
 
 
-def _module_of(caller: str, model: Any) -> nn.Module:
+def module_of(caller: str, model: Any) -> nn.Module:
     module = model.model if pipelines.is_pipeline(model) else model
     if not isinstance(module, nn.Module):
         raise TypeError(f"{caller} needs a torch.nn.Module or a Hugging Face pipeline, not a {type(model).__name__}.")

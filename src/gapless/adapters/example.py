@@ -60,9 +60,9 @@ class Example:
         if not self._expected:
             raise ValueError("the model gave no tensor for the example, so there is nothing to check. Leave it out.")
 
-    def check(self) -> float:
-        """The largest difference. Raises if that is more than rounding."""
-        errors = self._call.differences(self._model, self._expected)
+    def check(self, other: nn.Module | None = None) -> float:
+        """The largest difference, in the model or in another. Raises if that is more than rounding."""
+        errors = self._call.differences(self._model if other is None else other, self._expected)
         for n, (error, x) in enumerate(zip(errors, self._expected, strict=True)):
             if not error <= tolerance(x.dtype):
                 raise ValueError(

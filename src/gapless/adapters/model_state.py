@@ -64,8 +64,8 @@ class ModelState:
                 present.keep(tensor)
             self.put_back()
             for module in self.modules:
-                if not all(map(_is_trusted, hooks_of(module))):
-                    keep_only_hooks(module, _is_trusted)
+                if not all(map(is_trusted, hooks_of(module))):
+                    keep_only_hooks(module, is_trusted)
             yield present
         finally:
             present.put_back()
@@ -75,7 +75,7 @@ class ModelState:
     def has_user_hooks(self) -> bool:
         """The model's own hooks don't count, since they see only its arguments and outputs."""
         hooks = global_hooks() + [hook for module in self.modules[1:] for hook in hooks_of(module)]
-        return not all(map(_is_trusted, hooks))
+        return not all(map(is_trusted, hooks))
 
     def padded_attributes(self) -> list[PaddedTensor]:
         """What a call has left on the modules."""
@@ -94,7 +94,7 @@ def _collections_of(module: nn.Module) -> list[Any]:
     return [x for x in own if type(x) in (list, dict) and len(x) <= _LARGEST_COLLECTION]
 
 
-def _is_trusted(hook: Any) -> bool:
+def is_trusted(hook: Any) -> bool:
     while isinstance(hook, functools.partial):
         hook = hook.func
     return str(getattr(hook, "__module__", "")).partition(".")[0] in _TRUSTED

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
+
+from ..padded.outputs import padding_is_discarded
 
 # The `postprocess` methods that drop the padded positions.
 _DISCARDING = ("TokenClassificationPipeline.postprocess", "QuestionAnsweringPipeline.postprocess")
-padding_is_discarded = ContextVar("padding_is_discarded", default=False)
 
 
 def is_pipeline(x: object) -> bool:

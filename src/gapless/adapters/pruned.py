@@ -15,6 +15,7 @@ from ..sparse.sites import Site, conv1d_class, sites_of
 from ..sparse.slot import Frame
 from ..sparse.weight import Source, as_pair, weight_of
 from ..torch_private import as_plain_tensors, own_parameters, parameter_of, pruning_mask
+from .dense import run_dense
 from .patching import is_patched, patch, unpatch
 from .report import Log
 
@@ -52,7 +53,7 @@ def _give_forward(module: nn.Module) -> bool:
     stock = type(module).forward
     is_linear = stock is nn.Linear.forward or stock is getattr(conv1d_class(), "forward", None)
     function = run_linear if is_linear else run_with_sparse_weights
-    if "forward" not in vars(module):
+    if "forward" not in vars(module) or is_patched(module, run_dense):
         patch(module, function)
     return is_patched(module, function)
 

@@ -17,13 +17,13 @@ from torch import nn
 
 from ..kernels.devices import warn_once
 from ..padded import PaddedTensor, Side, each_row
+from ..padded.outputs import padding_is_discarded
 from ..ragged import RaggedTensor
 from ..torch_private import is_transformed
 from .caches import continuing, is_cache, is_empty
 from .model_state import ModelState
 from .padded_call import Declined, PaddedCall
 from .patching import patch, remove_forward, set_forward, unpatch
-from .pipelines import padding_is_discarded
 from .report import Log, Tally
 from .sides import Arguments, source_side, target_side
 

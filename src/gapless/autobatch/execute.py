@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ..kernels import tokenwise
 from ..kernels.devices import on_device
+from ..kernels.linear import linear as fast_linear
 from ..kernels.offsets import running_sum
 from ..quiet import no_warnings
 from ..ragged import RaggedTensor
@@ -176,7 +176,7 @@ def _alone(call: Call, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         x, meta = operands[0], call.metas[0]
         return [x.reshape(meta.shape) if x.dtype == meta.dtype else x.contiguous().view(meta.dtype)]
     if call.op is F.linear and not call.kwargs:
-        return [tokenwise.linear(*operands)]
+        return [fast_linear(*operands)]
     return call(operands)
 
 

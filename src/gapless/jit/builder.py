@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
@@ -214,6 +215,13 @@ class Builder:
             self.ir.ret_void()
             self.ir = caller
         self.ir.call(self._routines[key], values)
+
+    def call_code(self, code: Pointer, *arguments: Pointer) -> None:
+        """Calls the function at an address."""
+        signature = ir.FunctionType(ir.VoidType(), [_ADDRESS] * len(arguments))
+        # llvmlite takes a callee's signature from its type, which an opaque pointer lacks.
+        callee = SimpleNamespace(function_type=signature, type=_ADDRESS, get_reference=code.ir.get_reference)
+        self.ir.call(callee, [argument.ir for argument in arguments])
 
     def _begin(self, name: str, parameters: list[ir.Type]) -> ir.IRBuilder:
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), parameters), name)

@@ -33,11 +33,12 @@ class Kernel:
     def __init__(self, name: str, target: Target, built: _Built) -> None:
         self.name, self.target = name, target
         self.launches = 0
-        self._arguments, self._scratch_bytes = built.arguments, built.scratch_bytes
+        self._arguments, self.scratch_bytes = built.arguments, built.scratch_bytes
         codes = "".join("d" if a.dtype.is_floating_point and not a.is_pointer else "q" for a in built.arguments)
         self._layout = struct.Struct("q" * len(HEADER) + codes)
         self._block = ctypes.c_int64 * (len(HEADER) + len(codes))
-        self._entry = threads.Entry(compiler.load(built.symbol, built.code, target))
+        self.address = compiler.load(built.symbol, built.code, target)
+        self.entry = threads.Entry(self.address)
 
     def launch(self, tasks: int, work: float, /, **arguments: Any) -> None:
         """Runs `tasks` tasks, of about `work` arithmetic operations in all, with arguments by name."""
@@ -46,11 +47,11 @@ class Kernel:
 
     def _slots(self, arguments: dict[str, Any]) -> list[Any]:
         return [
-            self._address(name, dtype, arguments[name]) if is_pointer else arguments[name]
+            self.address_of(name, dtype, arguments[name]) if is_pointer else arguments[name]
             for name, dtype, is_pointer in self._arguments
         ]
 
-    def _address(self, name: str, dtype: torch.dtype, tensor: torch.Tensor | None) -> int:
+    def address_of(self, name: str, dtype: torch.dtype, tensor: torch.Tensor | None) -> int:
         if tensor is None:
             return 0
         if tensor.dtype != dtype or not tensor.is_cpu:
@@ -61,14 +62,14 @@ class Kernel:
         return address
 
     def _start(self, tasks: int, work: float, slots: list[Any]) -> None:
-        team, block = _team(tasks, work), self._block()
-        _scratch, start = _new_scratch(team * self._scratch_bytes)
-        self._layout.pack_into(block, 0, 0, 0, tasks, start, self._scratch_bytes, *slots)
+        team, block = team_for(tasks, work), self._block()
+        _scratch, start = _new_scratch(team * self.scratch_bytes)
+        self._layout.pack_into(block, 0, 0, 0, tasks, start, self.scratch_bytes, *slots)
         self.launches += 1
-        threads.run(self._entry, block, team)
+        threads.run(self.entry, block, team)
 
 
-def _team(tasks: int, work: float) -> int:
+def team_for(tasks: int, work: float) -> int:
     """One thread or all: libgomp ends and restarts its threads whenever the team's size changes."""
     return torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1
 
@@ -77,24 +78,24 @@ class Launch:
     """A launch that is repeated with other tensors. The arguments that stay are packed once, and kept alive."""
 
     def __init__(self, code: Kernel, tasks: int, work: float, changing: tuple[str, ...], /, **fixed: Any) -> None:
-        self._code, self._tasks, self._work, self._fixed = code, tasks, work, fixed
+        self.code, self.tasks, self.work, self._fixed = code, tasks, work, fixed
         slots = code._slots(fixed | dict.fromkeys(changing))
-        self._packed = code._layout.pack(0, 0, tasks, 0, code._scratch_bytes, *slots)
+        self.packed = code._layout.pack(0, 0, tasks, 0, code.scratch_bytes, *slots)
         places = {a.name: (len(HEADER) + at, a.name, a.dtype) for at, a in enumerate(code._arguments)}
-        self._changing = [places[name] for name in changing]
+        self.changing = [places[name] for name in changing]
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         """Takes the changing tensors, in the order in which they were named."""
-        code, team = self._code, _team(self._tasks, self._work)
-        block = code._block.from_buffer_copy(self._packed)
-        for (at, name, dtype), tensor in zip(self._changing, tensors, strict=True):
+        code, team = self.code, team_for(self.tasks, self.work)
+        block = code._block.from_buffer_copy(self.packed)
+        for (at, name, dtype), tensor in zip(self.changing, tensors, strict=True):
             if tensor is not None:
                 is_sound = tensor.dtype is dtype and tensor.is_cpu
-                block[at] = (is_sound and tensor.data_ptr()) or code._address(name, dtype, tensor)
-        _scratch, block[SCRATCH] = _new_scratch(team * code._scratch_bytes)
-        if self._tasks > 0:
+                block[at] = (is_sound and tensor.data_ptr()) or code.address_of(name, dtype, tensor)
+        _scratch, block[SCRATCH] = _new_scratch(team * code.scratch_bytes)
+        if self.tasks > 0:
             code.launches += 1
-            threads.run(code._entry, block, team)
+            threads.run(code.entry, block, team)
 
 
 def _new_scratch(size: int) -> tuple[object, int]:
@@ -144,7 +145,7 @@ class DescribedGenerator(Generator):
     generators, so the constants' `repr` must tell all that the code depends on."""
 
     def _build(self, target: Target, constants: tuple[Hashable, ...]) -> _Built:
-        sources = source_digest(Path(self._body.__code__.co_filename).parents[1])
+        sources = source_digest(Path(__file__).parents[1] / "kernels")
         if not sources:
             return super()._build(target, constants)
         key = compiler.cache_key(f"{self._body.__name__}{constants!r}{sources}", target)
@@ -161,11 +162,11 @@ class DescribedGenerator(Generator):
 
 
 @functools.cache
-def source_digest(operator: Path) -> str:
-    """Of an operator's folder and of this one; empty where there is no source, as in a zip file."""
+def source_digest(generators: Path) -> str:
+    """Of the generators' folder and of this one; empty where there is no source, as in a zip file."""
     try:
         texts = [
-            [file.read_text("utf-8") for file in sorted(f.rglob("*.py"))] for f in (operator, Path(__file__).parent)
+            [file.read_text("utf-8") for file in sorted(f.rglob("*.py"))] for f in (generators, Path(__file__).parent)
         ]
     except (OSError, UnicodeError):
         return ""

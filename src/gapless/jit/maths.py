@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 
-from .values import Value, fma, maximum, minimum
+from .values import Value, fma, ir_type, mangled, maximum, minimum, where
 
 # dtype: (integer of the same width, mantissa bits, exponent bias, degree of the polynomial)
 _FORMATS = {torch.float32: (torch.int32, 23, 127, 5), torch.float64: (torch.int64, 52, 1023, 11)}
@@ -37,6 +37,25 @@ def gelu(x: Value) -> Value:
     """x times the normal distribution function of x, for fp32, within 3e-7 times max(1, |x|)."""
     size = minimum(abs(x), _GELU_REACH)
     return fma(-size, exp(_polynomial(size, _log_tail())), maximum(0, x))
+
+
+def tanh(x: Value) -> Value:
+    """For fp32. Near 0, where the quotient would cancel, it is the Taylor series."""
+    series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    return where(abs(x) < 0.25, series, 1 - 2 / (exp(2 * x) + 1))
+
+
+def sqrt(x: Value) -> Value:
+    return x.like(x.k.intrinsic(f"llvm.sqrt.{mangled(x.dtype, x.lanes)}", ir_type(x.dtype, x.lanes), x))
+
+
+def larger(a: Value, b: Value) -> Value:
+    """As `torch.maximum`: NaN if either is."""
+    return where(a.differs(a), a, maximum(a, b))
+
+
+def smaller(a: Value, b: Value) -> Value:
+    return where(a.differs(a), a, minimum(a, b))
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:

@@ -51,6 +51,14 @@ class Pointer:
         same = ir.FunctionType(self.ir.type, [self.ir.type])
         return Pointer(self.k, self.k.ir.asm(same, "", "=r,0", [self.ir], side_effect=False), self.dtype)
 
+    def or_else(self, condition: Value, other: Pointer) -> Pointer:
+        """This address where the condition holds, else the other."""
+        return Pointer(self.k, self.k.ir.select(condition.ir, self.ir, other.ir), self.dtype)
+
+    def address_at(self, at: Index) -> Pointer:
+        """The address that an int64 element holds."""
+        return Pointer(self.k, self.k.ir.load((self + at).ir, typ=ir.PointerType()), torch.uint8)
+
     def is_given(self) -> Value:
         """False for an argument that was passed as None."""
         return Value(self.k, self.k.ir.ptrtoint(self.ir, ELEMENTS[torch.int64]), torch.int64).differs(0)

@@ -25,6 +25,11 @@ def run(entry: Callable[[object], None], block: object, threads: int) -> None:
         _run_plain(entry, block, threads)
 
 
+def barrier() -> int | None:
+    """The address of a function that returns once all the threads of a `run` have called it, if there is one."""
+    return None if _forked else _openmp_barrier()
+
+
 def runtime_name() -> str:
     return "torch's OpenMP runtime" if _openmp() and not _forked else "plain threads"
 
@@ -68,6 +73,11 @@ def _openmp() -> Callable[..., None] | None:
         return None
     parallel.argtypes, parallel.restype = [Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return parallel
+
+
+@functools.cache
+def _openmp_barrier() -> int | None:
+    return ctypes.cast(ctypes.CDLL(extension_path).GOMP_barrier, ctypes.c_void_p).value if _openmp() else None
 
 
 def _note_fork() -> None:

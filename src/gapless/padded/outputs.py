@@ -1,6 +1,7 @@
 """The tensors that a packed call returns."""
 
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from .rows import Booleans, Rows
 from .tensor import PaddedTensor, wrap
 from .tokens import Side
 from .values import Dense, Packed, harmless, known_rows, settled, unpacked
+
+# Whether the caller drops the padded positions of a model's outputs, so that zeros will do there.
+padding_is_discarded = ContextVar("padding_is_discarded", default=False)
 
 
 def final_value(x: PaddedTensor) -> Packed | Dense:

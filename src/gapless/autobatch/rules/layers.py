@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ...kernels import tokenwise
 from ...kernels.devices import on_device
+from ...kernels.linear import linear as fast_linear
 from ...kernels.operator import PER_TOKEN, PER_TOKEN_OF_ALL
 from ...ragged import RaggedTensor
 from ...ragged.dispatch import Op
@@ -25,7 +25,7 @@ from .table import Each, Group, require, require_shared, rule
 def on_last_dims(op: Op, group: Group, x: Any, *args: Any, **kwargs: Any) -> Any:
     require_shared(*args, *kwargs.values())
     require(not kwargs.get("scale_grad_by_freq"), "its gradient counts the words in each call")
-    return (tokenwise.linear if op is F.linear else op)(x.tensor, *args, **kwargs)
+    return (fast_linear if op is F.linear else op)(x.tensor, *args, **kwargs)
 
 
 rule(*PER_TOKEN_OF_ALL)(pointwise)

@@ -15,12 +15,12 @@ import torch.nn.functional as F
 
 from ...torch_private import is_plain_inference, is_transformed, overrides_ops
 from ..devices import backend, has_kernels, needs_reference, on_device, on_gpu, queue_of
+from ..epilogue import ACTIVATIONS, Epilogue
 from ..operator import FLOATS, cast_as_autocast, per_token
 from . import operators, reference
 from .call import grouped
 from .cost import MOST_COMPACT_DENSITY, prefers_dense, prefers_own_dense
 from .pattern import Pattern
-from .reference import ACTIVATIONS
 from .window import Window
 
 __all__ = [
@@ -140,7 +140,14 @@ def conv2d(
             shape = [x.size(0), pattern.rows, height, width]
             out = _product(x, values, bias, pattern, window.numbers(), shape, channels_last, activation)
             if key and _is_taken_as_it_is(values, pattern, bias, activation):
-                call = (weakref.proxy(grouped(pattern, window)), window, shape, False, channels_last, activation)
+                call = (
+                    weakref.proxy(grouped(pattern, window)),
+                    window,
+                    shape,
+                    False,
+                    channels_last,
+                    Epilogue(activation),
+                )
                 convolve = backend(__name__, x).convolve
                 pattern.remember(key, lambda: lambda *tensors: convolve(*tensors, *call))
             return out
@@ -180,8 +187,8 @@ def inference_route(
         if _runs_dense(x, tokens, values, pattern):
             return lambda x, values, bias: ACTIVATIONS[activation](F.linear(x, dense(values, owner), bias))
         if full:
-            return lambda x, values, bias: cpu.linear(x, compact(values, owner), bias, owner, activation)
-    return cpu.prepared_linear(x, values, owner, activation)
+            return lambda x, values, bias: cpu.linear(x, compact(values, owner), bias, owner, Epilogue(activation))
+    return cpu.prepared_linear(x, values, owner, Epilogue(activation))
 
 
 def _is_taken_as_it_is(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..epilogue import Epilogue
 from .pattern import Pattern
 from .window import Window
 
@@ -20,7 +21,7 @@ class Product(NamedTuple):
     shape: Sequence[int]
     adjoint: bool
     channels_last: bool
-    activation: str | None
+    epilogue: Epilogue  # with no operands
 
     @property
     def order(self) -> torch.memory_format:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..devices import backend
+from ..epilogue import ACTIVATIONS, Epilogue
 from ..operator import Operator, require_alike
 from .call import Product
 from .pattern import LARGEST, Pattern
-from .reference import ACTIVATIONS
 from .window import Window
 
 
@@ -63,7 +63,7 @@ def _run_product(
         raise ValueError(f"a sparse product in {x.dtype} can't apply the activation {activation!r}.")
     values = _require_vector("values", values, pattern.count)
     bias = None if bias is None else _require_vector("bias", bias, shape[1 if window else -1])
-    call = Product(x, values, bias, pattern, window, shape, adjoint, channels_last, activation)
+    call = Product(x, values, bias, pattern, window, shape, adjoint, channels_last, Epilogue(activation))
     return backend(__package__, x).multiply(call)
 
 

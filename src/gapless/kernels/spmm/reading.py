@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from ...torch_private import PLAIN, is_observed, is_transformed
-from .. import tokenwise
 from ..batched_gradients import takes_batched_gradients
 from ..devices import backend, has_kernels, on_gpu
+from ..linear import linear
 from ..operator import FLOATS, cast_as_autocast, per_token
 from . import compact, inference_form, inference_route, mask_of, operators, sparse_linear
 from .cost import LEAST_SPARSITY, prefers_dense
@@ -126,7 +126,7 @@ def pruned_linear(
     fits = fits and (x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type))
     found = reader.nonzeros(weight, mask, math.prod(x.shape[:-1])) if fits else None
     if found is None:
-        return tokenwise.linear(x, matrix, bias) if fits else F.linear(x, matrix, bias)
+        return linear(x, matrix, bias) if fits else F.linear(x, matrix, bias)
     if mask is None and weight.requires_grad and torch.is_grad_enabled():
         return _DenseGradient.apply(*cast_as_autocast(x, matrix, bias, found[0]), found[1])
     if key and not reader.transposed:

@@ -1,7 +1,6 @@
 """The specification: a sparse product is the dense product, with zeros outside the pattern."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +9,6 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 from .call import Product
 from .pattern import Pattern
 from .window import Window
-
-ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
 
 
 def scatter(values: torch.Tensor, pattern: Pattern) -> torch.Tensor:
@@ -58,7 +49,7 @@ def dense_product(call: Product, cells: torch.Tensor) -> torch.Tensor:
     else:
         down, across = _lacking(window, x.shape, call.shape)
         out = conv2d(x, matrix, call.bias, window, (window.padding[0] + down, window.padding[1] + across))
-    return ACTIVATIONS[call.activation](out).to(x.dtype).contiguous(memory_format=call.order)
+    return call.epilogue.apply(out).to(x.dtype).contiguous(memory_format=call.order)
 
 
 def dense_sampled(grad: torch.Tensor, x: torch.Tensor, pattern: Pattern, window: Window | None) -> torch.Tensor:

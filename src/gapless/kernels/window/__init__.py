@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ...dtypes import compute_dtype
-from ..devices import backend, needs_reference
+from ..devices import backend, needs_reference, on_gpu
 from ..operator import Operator, require_alike
 from . import reference
 from .plan import Geometry
@@ -107,7 +107,9 @@ def _run_convolve(values: torch.Tensor, *arguments: Any) -> torch.Tensor:
     require_alike("a convolution", values=values, weight=weight)
     if weight.dim() != 4 or (weight.size(2), len(weight) * weight.size(3)) != (geometry.taps, values.size(1)):
         raise ValueError(f"a weight of {tuple(weight.shape)} doesn't fit {geometry.taps} taps of {values.size(1)}.")
-    if len(weight) == 1 and weight.numel():
+    if weight.numel() and not on_gpu(values):
+        return backend(__name__, values).convolve(values, geometry, weight)
+    if weight.numel() and len(weight) == 1:
         return backend(__name__, values).convolve(values, geometry, weight[0])
     return torch.cat([_mix(unfold(values, geometry, rows=rows), weight) for rows in chunks(values, geometry)])
 

@@ -1,33 +1,25 @@
 """Gathers windows, sums them back, and convolves. Each walks its own result's rows, so no two threads write one."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ...dtypes import compute_dtype
-from ...jit import (
-    Builder,
-    Index,
-    Matrix,
-    Pointer,
-    Target,
-    Value,
-    current_target,
-    kernel,
-    maximum,
-    minimum,
-    round_up,
-    where,
-)
-from ...jit.tiles import multiply, new_tile, register_tile
+from ...jit import Builder, Index, Launch, Matrix, Pointer, Value, described_kernel, kernel, maximum, minimum, where
+from ...jit.maths import larger
 from ..devices import host_tensor
+from ..epilogue import Epilogue
+from ..linear.cpu import CHANGING, panel_table, product_arguments
+from ..linear.cpu.finish import Finish
+from ..linear.cpu.product import MOST_TOKENS, write_product
+from ..linear.weights import Format, Weights
 from ..memory import new_result
 from .plan import Geometry
 
 _ROWS_PER_TASK = 128
-_FEWEST_WINDOWS = 48  # in a task of a convolution: with fewer, it mostly waits for the weights
+_FEW_ROWS = 32  # of a task that does more for each
 _FEW = 4  # so few channels, as in an image's colours, are copied one by one: masked stores are slow
 _SETTINGS = ("size", "stride", "padding", "dilation")
 
@@ -115,41 +107,64 @@ def window_fold(k: Builder, dtype: torch.dtype, axes: int, few: int | None) -> N
                 w.cover(cell, w.channels, lambda j, n, part=part: cell.load(j, n, w.lanes) + part.load(j, n, w.lanes))  # type: ignore[misc]
 
 
-def _blocks(target: Target, dtype: torch.dtype) -> tuple[int, int, int]:
-    """Windows, depth and outputs: a panel of weights fills half of L1, and the gathered block a third of L2."""
-    (height, vectors), size = register_tile(target), compute_dtype(dtype).itemsize
-    panel = vectors * target.vector_bytes // size
-    depth = round_up(target.l1_bytes // (2 * panel * size), 64)
-    return round_up(target.l2_bytes // (3 * depth * size), height), depth, panel
+@described_kernel
+def window_convolve(k: Builder, format: Format, epilogue: Epilogue, axes: int, taps: int) -> None:
+    """The dense product, which reads each tap's cell where it is: no window is ever gathered."""
+    w = Walker(k, format.dtype, axes, 1, adjoint=False)
 
-
-@kernel
-def window_convolve(k: Builder, dtype: torch.dtype, axes: int, few: int | None, taps: int) -> None:
-    """Gathers a block of windows into L2 and multiplies it there, so the windows never reach main memory."""
-    wide, (block, depth, panel) = compute_dtype(dtype), _blocks(k.target, dtype)
-    source, weights, out = k.pointer("source", dtype), k.pointer("weights", wide), k.pointer("out", wide)
-    panels, parts, step = map(k.integer, ("panels", "parts", "step"))
-    w = Walker(k, dtype, axes, few, adjoint=False)
-    # The extra cache line keeps the rows that one register tile reads in different sets of L1.
-    gathered, reads = new_tile(k, dtype, block, depth + 16), k.scratch(torch.int64, block * taps)
-    total = w.taps * w.channels
-    with k.tasks() as task:
-        first, part = task // parts * step, task % parts
-        rows = minimum(w.rows - first, step)
-        with k.loop(0, rows) as i:
+    def find(rows: Pointer, first: Value, count: Value) -> None:
+        with k.loop(0, count) as i:
             for tap, read, inside in w.each_tap(first + i):
-                reads[i * taps + tap] = where(inside, read, -1)
-        with k.blocks(0, total, depth) as (start, span):
-            with k.loop(0, rows) as i, k.loop(start // w.channels, (start + span - 1) // w.channels + 1) as tap:
-                low, read = maximum(start, tap * w.channels), reads[i * taps + tap]
-                size, channel = minimum(start + span, (tap + 1) * w.channels) - low, low - tap * w.channels
-                target, origin = gathered.at(i, low - start).data, source + (read * w.channels + channel)
-                w.copy(target, origin, size, read >= 0, k.value(0, wide))
-            with k.loop(part * panels // parts, (part + 1) * panels // parts) as n:
-                c = Matrix(out, panels * panel).at(first, n * panel)
-                b = Matrix(weights, panel).at(n * total + start)
-                for add in k.cases(minimum(start, 1), range(2)):
-                    multiply(k, c, gathered, b, rows, span, panel, bool(add))
+                rows[tap * MOST_TOKENS + i] = where(inside, read, -1)
+
+    write_product(k, format, epilogue, taps, find)
+
+
+@described_kernel
+def window_channelwise(k: Builder, dtype: torch.dtype, how: str, epilogue: Epilogue, axes: int, taps: int) -> None:
+    """Each channel alone: a depthwise convolution ("weigh"), whose `values` are `(taps, channels)`; "sum"; or "max".
+
+    A window's taps are listed once, and then several vectors of channels at a time go through them in registers.
+    """
+    w, wide = Walker(k, dtype, axes, None, adjoint=False), compute_dtype(dtype)
+    x, out = (Matrix(k.pointer(name, dtype), k.integer(f"{name}_stride")) for name in ("x", "out"))
+    weights, bias, scale = k.pointer("values", dtype), k.pointer("bias", dtype), k.pointer("scale", wide)
+    cells, places, finish = (
+        k.scratch(torch.int64, taps),
+        k.scratch(torch.int64, taps),
+        Finish.declare(k, epilogue, dtype),
+    )
+    together = k.target.registers // 4 * w.lanes
+
+    def run(row: Value, found: Value, starts: list[Value], count: Value | None) -> None:
+        totals = [k.variable(k.vector(-math.inf if how == "max" else 0, wide)) for _ in starts]
+        with k.loop(0, found) as n:
+            cell, weight = x.data + cells[n], weights + places[n]
+            for at, total in zip(starts, totals, strict=True):
+                value = cell.load(at, count)
+                if how == "weigh":
+                    total.fma(value, weight.load(at, count))
+                elif how == "sum":
+                    total.set(total + value)
+                else:
+                    total.set(larger(value, total))
+        for pointer, combine in ((scale, Value.__mul__), (bias, Value.__add__)):
+            with k.when(pointer.is_given()):
+                for at, total in zip(starts, totals, strict=True):
+                    total.set(combine(total, pointer.load(at, count)))
+        for at, total in zip(starts, totals, strict=True):
+            out.at(row).data.store(at, finish.at(row).combine(finish.activate(total.get()), at, count), count)
+
+    with k.tasks() as task, k.loop(task * _FEW_ROWS, minimum((task + 1) * _FEW_ROWS, w.rows)) as row:
+        found = k.variable(0)
+        for tap, read, inside in w.each_tap(row):
+            cells[found], places[found] = read * x.row, tap * w.channels
+            found.set(found + inside.to(torch.int64))
+        whole = w.channels - w.channels % together
+        with k.loop(0, whole, together) as at:
+            run(row, found.get(), [at + n for n in range(0, together, w.lanes)], None)
+        with k.blocks(whole, w.channels, w.lanes) as (at, count):
+            run(row, found.get(), [at], count)
 
 
 def unfold(values: torch.Tensor, geometry: Geometry, fill: float, first: int, last: int) -> torch.Tensor:
@@ -173,29 +188,44 @@ def _gather(
     return out
 
 
+def unfold_launch(geometry: Geometry, dtype: torch.dtype, channels: int) -> Launch:
+    """It takes the values and the result, and fills with zeros."""
+    rows = geometry.total_windows
+    constants, walking = Walker.arguments(geometry, range(rows), channels, adjoint=False)
+    tasks, work = -(-rows // _ROWS_PER_TASK), rows * geometry.taps * channels
+    return Launch(window_unfold(dtype, *constants), tasks, work, ("source", "out"), fill=0.0, **walking)
+
+
 def convolve(values: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> torch.Tensor:
-    """`weight` is `(outputs, taps, channels)`."""
-    (outputs, taps, channels), windows = weight.shape, geometry.total_windows
-    wide, (block, _, panel) = compute_dtype(values.dtype), _blocks(current_target(), values.dtype)
-    weights = F.pad(weight, (0, 0, 0, 0, 0, -outputs % panel)) if outputs % panel else weight
-    weights = weights.unflatten(0, (-1, panel)).permute(0, 2, 3, 1).to(wide).contiguous()
-    out = new_result((windows, len(weights) * panel), wide)
-    # With few windows, as deep in a network, threads also share out the outputs, and then take smaller blocks.
-    wanted = 4 * torch.get_num_threads()
-    parts = max(min(wanted // max(-(-windows // block), 1), len(weights) // 8), 1)
-    step = min(max(round_up(-(-windows * parts // wanted), register_tile(current_target())[0]), _FEWEST_WINDOWS), block)
-    constants, arguments = Walker.arguments(geometry, range(windows), channels, adjoint=False)
-    window_convolve(values.dtype, *constants, taps).launch(
-        -(-windows // step) * parts,
-        windows * weight.numel(),
-        source=values.contiguous(),
-        weights=weights,
-        out=out,
-        panels=len(weights),
-        parts=parts,
-        step=step,
-        **arguments,
-    )
-    if (out.size(1), out.dtype) == (outputs, values.dtype):
-        return out
-    return new_result((windows, outputs), values.dtype).copy_(out[:, :outputs])  # autograd forbids changing a view
+    """`weight` is `(groups, outputs, taps, channels)`."""
+    groups, outputs, _, channels = weight.shape
+    out = new_result((geometry.total_windows, groups * outputs), values.dtype)
+    fixed: dict[str, Any] = {"x_stride": values.size(1), "out_stride": out.size(1), "scale": None}
+    if outputs == channels == 1:
+        launch = channelwise_launch(geometry, values.dtype, "weigh", groups, Epilogue(), **fixed)
+        launch(values.contiguous(), weight.flatten(1).T.contiguous(), None, out)
+    else:
+        weights = Weights.packed(weight)
+        panels = panel_table([weights.shape], [0], weights.format.width)
+        convolution_launch(geometry, weights, panels, Epilogue(), **fixed)(values.contiguous(), weights.data, None, out)
+    return out
+
+
+def convolution_launch(
+    geometry: Geometry, weights: Weights, panels: torch.Tensor, epilogue: Epilogue, **fixed: Any
+) -> Launch:
+    """Like the dense product's."""
+    (axes, _), walking = Walker.arguments(geometry, range(geometry.total_windows), 1, adjoint=False)
+    tasks, work, sizes = product_arguments(weights.format, panels, weights.shape.depth, geometry.total_windows)
+    code = window_convolve(weights.format, epilogue, axes, geometry.taps)
+    return Launch(code, tasks, work, CHANGING + epilogue.operands, **walking, **sizes, **fixed)
+
+
+def channelwise_launch(
+    geometry: Geometry, dtype: torch.dtype, how: str, channels: int, epilogue: Epilogue, **fixed: Any
+) -> Launch:
+    """Likewise."""
+    rows = geometry.total_windows
+    (axes, _), walking = Walker.arguments(geometry, range(rows), channels, adjoint=False)
+    code, work = window_channelwise(dtype, how, epilogue, axes, geometry.taps), rows * geometry.taps * channels
+    return Launch(code, -(-rows // _FEW_ROWS), work, CHANGING + epilogue.operands, **walking, **fixed)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...kernels.linear import linear as fast_linear
 from ...kernels.operator import PER_TOKEN
 from ...ragged.dispatch import Op
 from ..rows import Rows
@@ -69,7 +70,8 @@ def linear(op: Op, x: Any, *args: Any, **kwargs: Any) -> Any:
     if any(unknown_of(other) is not None for other in (*args, *kwargs.values())):
         return NotImplemented
     args, kwargs = tuple(map(data_of, args)), {name: data_of(other) for name, other in kwargs.items()}
-    return on_each_token(lambda data: op(data, *args, **kwargs), x)
+    function = fast_linear if op is F.linear else op
+    return on_each_token(lambda data: function(data, *args, **kwargs), x)
 
 
 @rule("addmm", among=[ON_KNOWN])

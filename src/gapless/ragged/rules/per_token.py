@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...kernels.linear import linear as fast_linear
 from ...kernels.operator import PER_TOKEN, PER_TOKEN_OF_ALL
 from ...torch_private import PLAIN, as_plain_tensors
 from ..align import align
@@ -60,9 +61,12 @@ def tagged_of_all(op: Op, *tensors: torch.Tensor, **options: Any) -> Any:
 
 
 @rule(F.linear)
-def linear(op: Op, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    if isinstance(x, RaggedTensor) and x._form.static_tail and type(weight) not in (*PLAIN, RaggedTensor):
-        return tagged(op, x, weight, bias)  # the weight's own class must see the call
+def linear(op: Op, x: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if isinstance(x, RaggedTensor) and x._form.static_tail and type(bias) is not RaggedTensor:
+        if type(weight) not in (*PLAIN, RaggedTensor):
+            return tagged(op, x, weight, bias)  # the weight's own class must see the call
+        if not torch.is_grad_enabled() and type(weight) in PLAIN and weight.dim() == 2:
+            return tagged(fast_linear, x, weight, bias)
     result = on_tail(op, x, 1, weight, bias)
     if result is NotImplemented:
         result = x @ (weight.mT if weight.dim() > 1 else weight)

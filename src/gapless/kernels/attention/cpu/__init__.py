@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import current_target
+from ....jit import Launch, current_target
 from ...dropout.cpu import Dropper
 from ...memory import new_result
-from ..plan import Call, Problem, backward_plan, forward_plan, pair_strides
+from ..plan import Call, Problem, Variant, backward_plan, forward_plan, pair_strides
 from .backward import attention_backward
 from .forward import attention_forward
 from .steps import Heads, tiling
@@ -44,6 +44,16 @@ def run_forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
     work = plan.scores * (variant.dim + variant.value_dim)
     attention_forward(variant).launch(len(plan.tasks), work, table=plan.tasks, **_arguments(call, out, stats))
     return out, stats
+
+
+def forward_launch(variant: Variant, problem: Problem, **fixed: Any) -> Launch:
+    """It takes the query, key, value, result and stats, and a bias if the variant has one. `fixed` has their strides."""
+    tile, _, resident = tiling(current_target(), variant, operands=1)
+    plan = forward_plan(problem, tile, resident)
+    changing = ("query", "key", "value", "out", "stats", *["bias"] * (variant.bias is not None))
+    fixed |= {"total": problem.queries.total, "heads": problem.heads, "before": problem.before, "after": problem.after}
+    work = plan.scores * (variant.dim + variant.value_dim)
+    return Launch(attention_forward(variant), len(plan.tasks), work, changing, table=plan.tasks, **fixed)
 
 
 def run_backward(

@@ -7,8 +7,10 @@ import torch
 from ....dtypes import compute_dtype
 from ....jit import Builder, Index, Matrix, Pointer, Value, join, kernel, routine, where
 from ....jit.tiles import new_tile
+from ...epilogue import Epilogue
+from ...linear.cpu.finish import Finish
 from ..plan import BAND_ROWS
-from .panels import ACTIVATIONS, Rows, Tokens
+from .panels import Rows, Tokens
 from .product import add_columns, bias_of
 
 _AHEAD = 512  # nonzeros: the loop has so many loads that the hardware prefetcher falls behind
@@ -39,12 +41,12 @@ class _Groups:
 
 @kernel
 def sparse_product_of_one(
-    k: Builder, dtype: torch.dtype, index: torch.dtype, heights: tuple[int, ...], width: int, activation: str | None
+    k: Builder, dtype: torch.dtype, index: torch.dtype, heights: tuple[int, ...], width: int, epilogue: Epilogue
 ) -> None:
     """Nonzeros lie along the lanes. Columns come in runs of `width`, each of which is one load of activations."""
     groups, lanes = _Groups(k, dtype, index, heights), min(k.lanes(dtype), 8)  # more would lengthen a row's tail
     x, out = k.pointer("x", compute_dtype(dtype)), k.pointer("out", dtype)
-    sums = k.scratch(compute_dtype(dtype), BAND_ROWS)
+    sums, finish = k.scratch(compute_dtype(dtype), BAND_ROWS), Finish.declare(k, epilogue, dtype)
 
     def features(columns: Pointer) -> Value:
         """Scalar loads and inserts: no slower than the gather instruction anywhere, and faster on AMD."""
@@ -65,7 +67,9 @@ def sparse_product_of_one(
             for r, total in enumerate(totals):
                 sums[row - first + r] = total.get().reduce(Value.__add__) + bias_of(k, groups.bias, row + r)
         for at, count in k.strips(rows, lanes):
-            out.store(first + at, ACTIVATIONS[activation](sums.load(at, count, lanes)), count)
+            out.store(
+                first + at, finish.combine(finish.activate(sums.load(at, count, lanes)), first + at, count), count
+            )
 
 
 @kernel
@@ -76,19 +80,20 @@ def sparse_product_of_few(
     heights: tuple[int, ...],
     vectors: int,
     most_columns: int,
-    activation: str | None,
+    epilogue: Epilogue,
 ) -> None:
     """Tokens lie along the lanes of `vectors` vectors. Each thread first transposes them all for itself."""
     groups, width = _Groups(k, dtype, index, heights), vectors * k.lanes(dtype)
     tokens = Tokens(0, 0, k.integer("tokens"))
     x, out = Rows(k, "x", dtype, tokens.size), Rows(k, "out", dtype, tokens.size)
     panel, sums = new_tile(k, dtype, most_columns, width), new_tile(k, dtype, BAND_ROWS, width)
+    finish = Finish.declare(k, epilogue, dtype)
     x.load(panel, tokens, 0, k.integer("columns"))
     with k.tasks() as band:
         first, rows = groups.rows(band)
         for row, height, length, columns, weights in groups.each(band):
             _multiply(k, sums.at(row - first), height, length, columns, weights, panel, groups.bias, row)
-        out.store(sums, tokens, first, rows, activation)
+        out.store(sums, tokens, first, rows, finish)
 
 
 @routine

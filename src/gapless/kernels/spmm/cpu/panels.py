@@ -3,36 +3,14 @@
 A kernel declares a tensor as `Rows` or as `Planes`, and is otherwise the same for a linear layer and a convolution.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from ....jit import (
-    CACHE_LINE,
-    PAIR,
-    Builder,
-    Index,
-    Matrix,
-    Pointer,
-    Value,
-    exp,
-    fma,
-    gelu,
-    maximum,
-    minimum,
-    routine,
-    where,
-)
+from ....jit import CACHE_LINE, PAIR, Builder, Index, Matrix, Pointer, Value, maximum, minimum, routine, where
 from ....jit.tiles import transpose
+from ...linear.cpu.finish import Finish
 
-ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
-    None: lambda x: x,
-    "relu": lambda x: maximum(0, x),
-    "gelu": gelu,
-    "gelu_tanh": lambda x: x / (1 + exp(x * fma(x * x, -0.0713548162726, -1.5957691216057308))),
-    "silu": lambda x: x / (1 + exp(-x)),
-}
 _SCATTERED = -(2**31)  # marks a vector whose lanes read cells that are not consecutive
 
 
@@ -58,8 +36,9 @@ class Rows:
         """Fills whole vectors. Lanes past the last token hold zero."""
         _load_rows(self._k, panel, self._at(tokens, feature), tokens.size, features)
 
-    def store(self, panel: Matrix, tokens: Tokens, feature: Index, features: Value, activation: str | None) -> None:
-        _store_rows(self._k, self._at(tokens, feature), panel, tokens.size, features, activation)
+    def store(self, panel: Matrix, tokens: Tokens, feature: Index, features: Value, finish: Finish) -> None:
+        finish = finish.at(self._tokens * tokens.image + tokens.first, feature)
+        _store_rows(self._k, self._at(tokens, feature), panel, tokens.size, features, finish)
 
     def _at(self, tokens: Tokens, feature: Index) -> Matrix:
         return self._matrix.at(self._tokens * tokens.image + tokens.first, feature)
@@ -81,19 +60,20 @@ def _load_rows(k: Builder, panel: Matrix, source: Matrix, tokens: Value, feature
 
 
 @routine
-def _store_rows(k: Builder, out: Matrix, panel: Matrix, tokens: Value, features: Value, activation: str | None) -> None:
+def _store_rows(k: Builder, out: Matrix, panel: Matrix, tokens: Value, features: Value, finish: Finish) -> None:
     lanes = k.lanes(panel.data.dtype)
-    if activation:
+    if finish.epilogue.activation:
         with k.loop(0, features) as row, k.loop(0, tokens, lanes, unroll=2) as token:
             cell = panel.at(row, token).data
-            cell.store(0, ACTIVATIONS[activation](cell.load()))
+            cell.store(0, finish.activate(cell.load()))
     with k.loop(0, tokens, lanes) as token:
-        starts = [out.at(minimum(token + n, tokens - 1)).data for n in range(lanes)]
+        numbers = [minimum(token + n, tokens - 1) for n in range(lanes)]
+        starts = [(out.at(number).data, finish.at(number)) for number in numbers]
         for at, count in k.strips(features, lanes):
             rows = transpose([panel.at(at + n).data.load(token) for n in range(lanes)])
             # Last to first: a token past the end is sent to the last row, and then overwritten.
-            for start, row in reversed(list(zip(starts, rows, strict=True))):
-                start.store(at, row, count)
+            for (start, rest), row in reversed(list(zip(starts, rows, strict=True))):
+                start.store(at, rest.combine(row, at, count), count)
 
 
 class Planes:
@@ -109,8 +89,9 @@ class Planes:
     def load(self, panel: Matrix, tokens: Tokens, feature: Index, features: Value) -> None:
         _load_planes(self._k, panel, self._at(tokens, feature), tokens.size, features)
 
-    def store(self, panel: Matrix, tokens: Tokens, feature: Index, features: Value, activation: str | None) -> None:
-        _store_planes(self._k, self._at(tokens, feature), panel, tokens.size, features, activation)
+    def store(self, panel: Matrix, tokens: Tokens, feature: Index, features: Value, finish: Finish) -> None:
+        assert finish.epilogue == (finish.epilogue.activation, False, False, None)
+        _store_planes(self._k, self._at(tokens, feature), panel, tokens.size, features, finish)
 
     def _at(self, tokens: Tokens, feature: Index) -> Matrix:
         return Matrix(self._matrix.data + self._image_stride * tokens.image, self._matrix.row).at(feature, tokens.first)
@@ -131,18 +112,16 @@ def _load_planes(k: Builder, panel: Matrix, source: Matrix, tokens: Value, featu
 
 
 @routine
-def _store_planes(
-    k: Builder, out: Matrix, panel: Matrix, tokens: Value, features: Value, activation: str | None
-) -> None:
+def _store_planes(k: Builder, out: Matrix, panel: Matrix, tokens: Value, features: Value, finish: Finish) -> None:
     lanes = k.lanes(panel.data.dtype)
     with k.loop(0, features) as feature:
         row, target = panel.at(feature).data, out.at(feature).data
         _prefetch_row(k, out.at(feature + 8).data, panel)
         with k.when(tokens < lanes):
-            target.store(0, ACTIVATIONS[activation](row.load()), tokens)
+            target.store(0, finish.activate(row.load()), tokens)
         with k.when(tokens >= lanes), k.loop(0, tokens, lanes) as token:
             at = minimum(token, tokens - lanes)  # the last vector overlaps the one before: masked stores are slow
-            target.store(at, ACTIVATIONS[activation](row.load(at)))
+            target.store(at, finish.activate(row.load(at)))
 
 
 class Windows:

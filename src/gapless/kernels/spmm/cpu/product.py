@@ -8,6 +8,8 @@ from ....dtypes import compute_dtype
 from ....jit import PAIR, Builder, Index, Matrix, Pointer, Value, Variable, amx, kernel, routine
 from ....jit.pairs import pair
 from ....jit.tiles import new_tile
+from ...epilogue import Epilogue
+from ...linear.cpu.finish import Finish
 from .panels import Windows
 from .walk import Access, Run, Walk
 
@@ -20,7 +22,7 @@ def sparse_product(
     heights: tuple[int, ...],
     reads: Access,
     writes: Access,
-    activation: str | None,
+    epilogue: Epilogue,
     matrix_depth: int = 0,
 ) -> None:
     """A task is one panel of tokens and one part of the rows. Its sums stay in L2 while slabs pass through L1.
@@ -33,6 +35,7 @@ def sparse_product(
     assert not isinstance(out, Windows)
     held = PAIR if reads.kind == "pairs" else dtype
     values, bias = k.pointer("values", dtype).view(held), k.pointer("bias", dtype)
+    finish = Finish.declare(k, epilogue, dtype)
     panel, sums = new_tile(k, held, depth, width), new_tile(k, dtype, most_rows, width)
     with amx.configured(k, matrix_depth) if matrix_depth else contextlib.nullcontext(), k.tasks() as task:
         part, tokens = task % walk.part_count, walk.panel(task // walk.part_count)
@@ -46,7 +49,7 @@ def sparse_product(
                 for count in k.cases(used, range(1, vectors + 1)):
                     operands = sums.at(row - first), run, values, panel.at(0 - column), count
                     _multiply_blocks(k, *operands, matrix_depth) if matrix_depth else _multiply(k, *operands)
-        out.store(sums, tokens, first, rows, activation)
+        out.store(sums, tokens, first, rows, finish)
 
 
 def start_from_bias(k: Builder, sums: Matrix, bias: Pointer, first: Value, rows: Value) -> None:

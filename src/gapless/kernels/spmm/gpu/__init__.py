@@ -117,7 +117,7 @@ def _of_few(call: Product) -> torch.Tensor:
         rows=pattern.rows,
         x_step=x.stride(0),
         WIDE=wide(x.dtype),
-        ACTIVATION=call.activation,
+        ACTIVATION=call.epilogue.activation,
         **arrays(pattern, out.device, "offsets", "indices"),
     )
     return out
@@ -148,7 +148,7 @@ def _of_blocks(call: Product) -> torch.Tensor:
         HEIGHT=height,
         WIDTH=width,
         WIDE=wide(x.dtype),
-        ACTIVATION=call.activation,
+        ACTIVATION=call.epilogue.activation,
         **arrays(pattern, out.device, "offsets", "indices", "order", height=height),
     )
     return out

@@ -49,7 +49,7 @@ def from_panel(panel: torch.Tensor, product: Product) -> torch.Tensor:
         tokens=out.numel() // max(len(panel), 1),
         plane=math.prod(product.shape[2:]),
         PLANES=bool(product.window) and not product.channels_last,
-        ACTIVATION=product.activation,
+        ACTIVATION=product.epilogue.activation,
     )
     return out
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ...epilogue import Epilogue
 from ...first_run import Draw
 from ..call import Product, grouped
 from ..pattern import Pattern
@@ -48,7 +49,7 @@ def product(
         inputs, outputs = [2, pattern.columns // taps, size[0] + 2, size[1] + 4], [2, pattern.rows, 3, 5]
     inputs, outputs = (outputs, inputs) if adjoint else (inputs, outputs)
     x, values, bias = draw(dtype, *inputs), draw(dtype, pattern.count), draw(dtype, outputs[1]) if biased else None
-    return [Product(x, values, bias, pattern, window or None, outputs, adjoint, channels_last, activation)]
+    return [Product(x, values, bias, pattern, window or None, outputs, adjoint, channels_last, Epilogue(activation))]
 
 
 def product_of_few(draw: Draw, *kind: Any) -> list[Product]:

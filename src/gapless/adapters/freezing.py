@@ -1,0 +1,183 @@
+"""`freeze`: a copy of a model that owns its weights, and whose modules run captured programs."""
+
+import copy
+import functools
+from collections import Counter
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize, prune
+
+from ..frozen.report import FreezeReport
+from ..frozen.weights import FrozenWeight, Slabs, frozen_weight, has_kernel
+from ..sparse.layers import SparseLayer
+from ..sparse.sites import conv1d_class
+from ..torch_private import CONVERT_MODULE, own_parameters, pruning_mask
+from . import pipelines, transformers
+from .apply import accelerate, module_of, restore
+from .example import Example
+from .model_state import is_trusted
+from .report import AccelerateReport
+
+Model = TypeVar("Model")  # a module or a pipeline
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def freeze(model: Model, *, example: Any = None, report: FreezeReport | None = None) -> Model:
+    """A copy of a model for fast inference, with the same call and the same outputs. The model stays as it is.
+
+    The copy is in evaluation mode and owns its weights, which can't change. Its first call of each kind captures the
+    forward pass for all batch sizes and lengths, which takes a few seconds. Any number of threads may call it.
+
+    Args:
+        model: any module, or a Hugging Face pipeline.
+        example: a tuple of arguments, a mapping of keyword arguments, or one argument. The copy is called with it at
+            once, so that the capture is done. If its outputs differ from the model's, this raises.
+        report: is filled with what is captured and what runs eagerly, as the copy is called.
+    """
+    from ..frozen.forward import Context  # it imports LLVM
+
+    module = module_of("freeze", model)
+    before = None if example is None else Example(module, example)
+    is_on_cpu = all(x.is_cpu for x in (*module.parameters(), *module.buffers()))
+    twin = _copy(module, is_on_cpu)
+    context = Context(is_trusted, report)
+    if not is_on_cpu:
+        accelerate(twin, report=AccelerateReport())
+        context.report.note_eager(type(twin).__name__, "it is not on the CPU, so it runs as gapless.accelerate has it")
+    _give_forwards(twin, context, is_on_cpu)
+    _refuse_changes(twin)
+    if before is not None:
+        before.check(twin)
+    if module is model:
+        return twin  # type: ignore[return-value]
+    pipeline: Any = copy.copy(model)
+    pipeline.model = twin
+    pipelines.restore(pipeline)
+    pipelines.adapt(pipeline)
+    return pipeline
+
+
+def _copy(model: nn.Module, packs: bool) -> nn.Module:
+    """Weights go straight from the model into their kernels' layouts, so that there is never a third copy."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():  # torch can't copy what a pruning mask has computed
+        memo |= {id(x): x.detach() for x in vars(module).values() if isinstance(x, torch.Tensor) and x.grad_fn}
+    if packs:
+        _pack(model, memo)
+    with torch.inference_mode():
+        twin = restore(copy.deepcopy(model, memo)).eval().requires_grad_(False)
+        for module in list(twin.modules()):
+            _settle(module)
+        if packs:
+            twin = _without_sparse_layers(twin)
+            late: dict[int, Any] = {}
+            _pack(twin, late)
+            for table in map(own_parameters, twin.modules()):
+                table.update({name: late[id(x)] for name, x in table.items() if id(x) in late})
+    return twin
+
+
+def _pack(model: nn.Module, found: dict[int, Any]) -> None:
+    """Adds the frozen form of each weight, by its id. One that an embedding shares stays as it is."""
+    holders = Counter(id(x) for module in model.modules() for x in own_parameters(module).values())
+    layouts: dict[int, list[tuple[torch.Tensor, int, bool]]] = {}
+    for module in model.modules():
+        for name in _weight_names(module):
+            x = own_parameters(module).get(name)
+            if type(x) is nn.Parameter and has_kernel(x.dtype) and x.numel() and x.dim() > 1:
+                layout = x, getattr(module, "groups", 1), isinstance(module, conv1d_class())
+                layouts.setdefault(id(x), []).append(layout)
+    chosen = [first for key, (first, *others) in layouts.items() if holders[key] == 1 + len(others)]
+    slabs = Slabs(sum(x.nbytes for x, _, _ in chosen))
+    found.update({id(layout[0]): frozen_weight(*layout, slabs) for layout in chosen})
+
+
+def _weight_names(module: nn.Module) -> tuple[str, ...]:
+    if isinstance(module, nn.MultiheadAttention):
+        return "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
+    if isinstance(module, _CONVOLUTIONS):
+        return () if module.groups == module.in_channels > 1 else ("weight",)
+    return ("weight",) if isinstance(module, (nn.Linear, conv1d_class())) else ()
+
+
+def _settle(module: nn.Module) -> None:
+    """A weight that is computed from others in each call becomes a parameter."""
+    from ..frozen.forward import FrozenForward
+
+    for name in [name.removesuffix("_orig") for name in own_parameters(module) if name.endswith("_orig")]:
+        if pruning_mask(module, name) is not None:
+            prune.remove(module, name)
+    if parametrize.is_parametrized(module):
+        values = {name: getattr(module, name) for name in module.get_submodule("parametrizations")}  # type: ignore[attr-defined]
+        # `remove_parametrizations` would change the class, which the original model shares.
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        del module.parametrizations
+        for name, value in values.items():
+            module.register_parameter(name, nn.Parameter(value.clone(), requires_grad=False))
+    if isinstance(forward := vars(module).get("forward"), FrozenForward):
+        forward.leave()
+
+
+def _without_sparse_layers(module: nn.Module) -> nn.Module:
+    """Their zeros are found again when the weights are packed."""
+    if isinstance(module, SparseLayer):
+        return module.to_dense()
+    for name, child in module.named_children():
+        if (plain := _without_sparse_layers(child)) is not child:
+            setattr(module, name, plain)
+    return module
+
+
+def _give_forwards(model: nn.Module, context: Any, captures: bool) -> None:
+    """Code around a Hugging Face model, such as a pooling, stays eager: it can then ignore the outputs' padding."""
+    from ..frozen.forward import FrozenForward
+
+    inner = set(transformers.find(model))
+    for name, module in model.named_modules():
+        has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+        if module is model or (has_forward and next(module.children(), None) is not None):
+            is_around = module not in inner and not inner.isdisjoint(module.modules())
+            own = vars(module).get("forward")
+            module.forward = FrozenForward(module, name or type(model).__name__, context, captures and not is_around, own)
+
+
+def _refuse_changes(model: nn.Module) -> None:
+    model.train = functools.partial(refuse_training, model)  # type: ignore[method-assign]
+    for module in model.modules():
+        if any(isinstance(x, FrozenWeight) for x in module.parameters()):
+            vars(module)[CONVERT_MODULE] = functools.partial(refuse_conversion, module)
+        if any(isinstance(x, FrozenWeight) for x in own_parameters(module).values()):
+            module.register_state_dict_post_hook(with_plain_weights)
+    model.register_load_state_dict_pre_hook(refuse_loading)
+
+
+# A saved frozen model names these four functions.
+
+
+def refuse_training(model: nn.Module, mode: bool = True) -> nn.Module:
+    from ..frozen.forward import NO_TRAINING
+
+    if mode:
+        raise RuntimeError(NO_TRAINING)
+    return type(model).train(model, False)
+
+
+def refuse_conversion(module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
+    """Libraries call `.to(device)` whether or not it changes anything."""
+    for dtype in {x.dtype for x in module.parameters()}:
+        probe = torch.empty(0, dtype=dtype, device="cpu")
+        if ((new := convert(probe)).dtype, new.device) != (dtype, probe.device):
+            raise RuntimeError("a frozen model keeps its dtype and device. Convert the original, and freeze it again.")
+    return module
+
+
+def refuse_loading(*_: Any) -> None:
+    raise RuntimeError("a frozen model's weights can't change. Load them into the original model, and freeze it again.")
+
+
+def with_plain_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, weight in own_parameters(module).items():
+        if isinstance(weight, FrozenWeight):
+            state[prefix + name] = weight.whole().clone()

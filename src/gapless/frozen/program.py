@@ -1,0 +1,176 @@
+"""A captured call, lowered, fused and planned: all that is worked out once for any sizes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..ragged import RaggedTensor
+from ..ragged.form import BATCH
+from . import rules  # noqa: F401  (registers them)
+from .arena import Plan
+from .capture import Capture
+from .fuse import fuse, written_by
+from .graph import Node, Uncapturable, in_order
+from .lowering import Lowering, Shared
+from .rewrite import simplify
+from .rows import Rows
+from .sizes import is_symbolic, symbols_of
+from .steps import Attention, Call, Export, Import, Kernel, Map, Mask, RowIndex, Step, Unfold, Weighing
+from .views import Axis, Buffer, Space, View, new_view
+
+
+class Program:
+    """Its nodes are computed at one of three times.
+
+    *Constants* are, now. *Early* ones need only the sizes and the masks, and are computed once for each of those.
+    The rest are `steps`, which run in each call.
+    """
+
+    def __init__(self, captured: Capture, tensors: Sequence[torch.Tensor], shared: Shared) -> None:
+        graph, self.signature, self.build = captured.graph, captured.signature, captured.build
+        replaced = simplify(graph)
+        self.inputs, self.orders = graph.inputs, captured.orders
+        self.leaves = [replaced[x] if isinstance(x, Node) else x for x in captured.leaves]
+        self.ragged = frozenset(self.signature.ragged)
+        low = Lowering(graph, shared)
+        for node in graph.nodes:
+            low.add(node)
+            if node.number is not None and isinstance(x := tensors[node.number], RaggedTensor):
+                _start_ragged(low, node, x._form.dims)
+        self.views = {node: low.views[node] for node in graph.outputs if node in low.views}
+        self.sources = low.sources
+        ends = [Export(node, view) for node, view in self.views.items()]
+        steps = fuse(low.steps + list[Step](ends), [*graph.outputs, *graph.checks], shared)
+        steps = [step for step in steps if step not in ends]
+
+        self.masks: list[Mask] = list(dict.fromkeys(step.mask for step in steps if isinstance(step, Attention)))
+        biases = [mask.bias for mask in self.masks if isinstance(mask.bias, Node)]
+        self.mask_inputs = sorted(frozenset[int]().union(*(self.sources[bias].inputs for bias in biases)))
+        self.early_checks = [node for node in graph.checks if self.is_early(node)]
+        self.early_imports = [step for step in steps if isinstance(step, Import) and self.is_early(step.node)]
+        steps = [step for step in steps if not (isinstance(step, Call | Import) and self.is_early(step.node))]
+        # What needs no kernel runs first, so that the kernels follow each other.
+        self.steps = sorted(steps, key=self._needs_a_kernel)
+        needed = [x for step in steps for x in step.reads() if isinstance(x, Node)] + graph.outputs
+        self.early_nodes = [node for node in dict.fromkeys(needed) if self.is_early(node)]
+        wanted = [*self.early_nodes, *self.early_checks, *biases, *(step.node for step in self.early_imports)]
+        self.constants = self._constants(low, wanted)
+
+        exported = [step.view.buffer.owner for step in steps if isinstance(step, Export)]
+        exported += [view.buffer.owner for view in self.views.values()]
+        imported = [step.out for step in steps if isinstance(step, Import)]
+        self.outside = {buffer: 1 + n for n, buffer in enumerate(dict.fromkeys(exported + imported))}  # the arena
+        self.imported = {*imported, *(step.out for step in self.early_imports)}
+        self.packable = set[Space]() if self.ragged else self._packable()
+        if self.ragged:
+            self._require_itemwise(wanted)
+        elsewhere = {*self.outside, *self.imported}
+        self.plan = Plan(self.steps, elsewhere, Rows([graph.hints]).bytes_of)
+        self.lasting: dict[Any, Any] = {}
+        self.skips_padding = True  # until an output's padding is read
+
+    def is_early(self, node: Node) -> bool:
+        sources = self.sources[node]
+        return not sources.is_late and sources.inputs.issubset(self.mask_inputs)
+
+    def kernel_count(self) -> int:
+        return sum(isinstance(step, Kernel) for step in self.steps)
+
+    def torch_calls(self) -> Counter[str]:
+        """The ops that torch runs on the results of kernels."""
+        return Counter(step.node.name for step in self.steps if isinstance(step, Call) and self._needs_a_kernel(step))
+
+    def _needs_a_kernel(self, step: Step) -> bool:
+        if isinstance(step, Import) and step.node.number is not None:
+            return False
+        return not isinstance(step, Call | Import) or self.sources[step.node].is_late
+
+    def _constants(self, low: Lowering, wanted: list[Node]) -> dict[Node, Any]:
+        """Those that are wanted, or that something else needs directly."""
+        varying = [node for node in in_order(wanted) if not self.sources[node].is_constant]
+        needed = wanted + [x for node in varying for x in node.operands()]
+        return {node: low.constant(node) for node in needed if self.sources[node].is_constant}
+
+    def _packable(self) -> set[Space]:
+        """The spaces whose rows only attention mixes, and that torch doesn't see before the call ends."""
+        spaces = {mask.keys.space for mask in self.masks}
+        for step in self.steps:
+            if isinstance(step, Export):
+                spaces.discard(step.view.buffer.space)
+            elif isinstance(step, Map) and step.pool:
+                spaces -= {step.pool[1].space, step.out.space}
+            elif isinstance(step, Weighing | Unfold) and step.window:
+                spaces -= {step.window.cells.space, step.window.windows.space}
+            elif isinstance(step, Attention) and isinstance(step.mask.bias, Buffer):
+                spaces -= {step.mask.queries.space, step.mask.keys.space, step.mask.bias.space}
+        return spaces - {view.buffer.space for view in self.views.values() if axis_dims(view) is None}
+
+    def _require_itemwise(self, early: list[Node]) -> None:
+        """A ragged call has no padded tensors, so all that has a ragged size must be a kernel's or each item's own."""
+        batch, rows = self.signature.batch, Rows([{}], self.ragged)
+
+        def refuse(what: str) -> None:
+            raise Uncapturable(f"{what} has no kernel for a ragged batch")
+
+        if any(self.sources[self.inputs[number]].is_late for number in self.mask_inputs):
+            refuse("a mask")
+        for step in [*self.steps, *self.early_imports]:
+            made = written_by(step)
+            if isinstance(made, Buffer) and rows.is_ragged(made.space) and made.space[0] != batch:
+                refuse("a tensor whose batch dim is not its outermost")
+            if isinstance(step, Call) and rows.is_ragged([*step.node.leaves(), *(n for x in step.reads() for n in x.shape)]):  # type: ignore[union-attr]
+                refuse(step.node.name)
+            if isinstance(step, Export) and rows.is_ragged(step.view.buffer.space):
+                refuse(next((x.node.name for x in self.steps if isinstance(x, Call) and step.node in x.reads()), "a reshape"))
+            if any(rows.is_ragged(grid.space) and (grid.items != batch or rows.is_ragged([getattr(step, "scale", None)])) for grid in _grids(step)):
+                refuse("an op along some of an item's dims")
+            for index in [x.index for x in step.formula.reads()] if isinstance(step, Map) else []:
+                if not isinstance(index, RowIndex) or not rows.is_ragged(index.source):
+                    continue
+                if index.picks[0] != (0, 0, 1) or index.target[:1] != (batch,):
+                    refuse("a slice of the items")
+        for node in in_order(early):
+            sizes = [x for x in node.leaves() if is_symbolic(x)]
+            is_each_items = not self.ragged.isdisjoint(self.sources[node].symbols)
+            if is_each_items and (node in self.early_nodes or self.sources[node].inputs):
+                refuse(node.name)
+            if any(rows.is_ragged([size]) and batch.name in symbols_of([size]) for size in sizes):
+                refuse("the number of all positions")
+        for leaf in self.leaves:
+            if isinstance(leaf, Node) and rows.is_ragged(leaf.shape) and axis_dims(self.views.get(leaf)) is None:
+                refuse("an output's reshape")
+            if rows.is_ragged([leaf]):
+                refuse("a size as an output")
+
+
+def _grids(step: Step) -> list[Any]:
+    if isinstance(step, Attention):
+        return [step.mask.queries, step.mask.keys]
+    if isinstance(step, Map) and step.pool:
+        return [step.pool[1]]
+    return list(step.window[:2]) if isinstance(step, Weighing | Unfold) and step.window else []
+
+
+def _start_ragged(low: Lowering, node: Node, kinds: tuple[int, ...]) -> None:
+    """A ragged input's values are rows already. A ragged dim whose size an op fixes, as of colours, becomes columns."""
+    rows = [kinds.index(kind) for kind in (BATCH, *range(max(kinds) + 1))]
+    fixed = tuple(dim for dim in rows if not is_symbolic(node.shape[dim]))
+    rows = [dim for dim in rows if dim not in fixed]
+    columns = [dim for dim in range(len(kinds)) if dim not in rows]
+    if len(rows) < 2 or any(is_symbolic(node.shape[dim]) for dim in columns):
+        raise Uncapturable("no op fixes the size of a ragged batch's features, or one fixes its lengths")
+    view = low.views[node] = new_view(node.shape, rows, columns, node.dtype)
+    low.sources[node] = low.sources[node]._replace(is_late=True)
+    low.steps.append(Import(node, view.buffer, (), (), (), fixed={dim: node.shape[dim] for dim in fixed}))
+
+
+def axis_dims(view: View | None) -> list[int] | None:
+    """The dim of each axis; None unless each has one to itself."""
+    if view is None:
+        return None
+    found = {dim[0].number: n for n, dim in enumerate(view.dims) if len(dim) == 1 and isinstance(dim[0], Axis)}
+    return [found[number] for number in sorted(found)] if len(found) == len(view.buffer.space) else None

@@ -1,0 +1,65 @@
+"""The Python attributes that a captured program has built in."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..torch_private import tables_of
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_LARGEST = 256  # a larger collection, such as a vocabulary, would take too long to compare in each call
+_MISSING = object()
+
+
+class State:
+    """Those of a module and all within it, their lists, dicts and sets, and the attributes of objects such as a config."""
+
+    def __init__(self, model: nn.Module) -> None:
+        watched, hooks = {}, {}
+        for module in model.modules():
+            watched.update({id(table): table for table in tables_of(module) if table})
+            for name, value in vars(module).items():
+                if name in _OF_EVERY_MODULE:
+                    hooks.update({id(value): value} if isinstance(value, dict) else {})
+                elif name != "forward":
+                    watched.update({id(x): x for x in _collections(value, 2)})
+        self._watched, self._all = list(watched.values()), list((hooks | watched).values())
+        self._watched_copies, self._copies = [x.copy() for x in self._watched], [x.copy() for x in self._all]
+
+    def is_unchanged(self) -> bool:
+        """Fast enough for each call: values that are the same object aren't compared. It leaves out the hooks."""
+        try:
+            return self._watched == self._watched_copies
+        except (RuntimeError, ValueError):  # a tensor or an array was replaced
+            return False
+
+    def put_back(self) -> bool:
+        """Undoes every change, and says whether there was one."""
+        changed = [(x, old) for x, old in zip(self._all, self._copies, strict=True) if not _is_same(x, old)]
+        for x, old in changed:
+            x.clear()
+            x.extend(old) if isinstance(x, list) else x.update(old)
+        return bool(changed)
+
+
+def _collections(x: Any, depth: int) -> Iterator[Any]:
+    if not isinstance(x, list | dict | set) and not callable(x) and not hasattr(x, "shape"):
+        x = getattr(x, "__dict__", None)
+    if isinstance(x, list | dict | set) and len(x) <= _LARGEST:
+        yield x
+        for value in (x.values() if isinstance(x, dict) else x) if depth > 1 else ():
+            yield from _collections(value, depth - 1)
+
+
+def _is_same(x: Any, old: Any) -> bool:
+    if isinstance(x, set):
+        return x == old
+    if isinstance(x, dict):
+        return x.keys() == old.keys() and all(_is_same_value(x[key], old[key]) for key in x)
+    return all(itertools.starmap(_is_same_value, itertools.zip_longest(x, old, fillvalue=_MISSING)))
+
+
+def _is_same_value(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
