@@ -75,7 +75,10 @@ class Conformer(nn.Module):
             for _ in range(2)
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
-        self.attention, self.widen = nn.MultiheadAttention(width, heads, batch_first=True), nn.Conv1d(width, 2 * width, 1)
+        self.attention, self.widen = (
+            nn.MultiheadAttention(width, heads, batch_first=True),
+            nn.Conv1d(width, 2 * width, 1),
+        )
         depthwise = nn.Conv1d(width, width, taps, padding=taps // 2, groups=width)
         self.mix = nn.Sequential(depthwise, nn.BatchNorm1d(width), nn.SiLU(), nn.Conv1d(width, width, 1))
 
@@ -91,13 +94,19 @@ class Conformer(nn.Module):
 def conformer(context: Context, trains: bool) -> Case:
     lengths = [500, *(int(40 + 400 * (n / 14) ** 1.6) for n in range(15))]
     items, model = [torch.randn(length, 256) for length in lengths], Conformer().eval()
-    padded, padding = nn.utils.rnn.pad_sequence(items, batch_first=True), torch.arange(500) >= torch.tensor(lengths)[:, None]
+    padded, padding = (
+        nn.utils.rnn.pad_sequence(items, batch_first=True),
+        torch.arange(500) >= torch.tensor(lengths)[:, None],
+    )
 
     def contender(forward: Callable[[], torch.Tensor]) -> Contender:
         if not trains:
             return Contender(torch.inference_mode()(forward), lambda found: [found])
         parameters = list(model.parameters())
-        return Contender(lambda: torch.autograd.grad(forward()[:, 0].sum(), parameters), lambda found: [torch.cat([x.flatten() for x in found])])
+        return Contender(
+            lambda: torch.autograd.grad(forward()[:, 0].sum(), parameters),
+            lambda found: [torch.cat([x.flatten() for x in found])],
+        )
 
     contenders = {"padded": partial(contender, lambda: model(padded, padding)[~padding])}
     contenders[OURS] = partial(contender, lambda: model(gl.pack(items)).values())

@@ -6,6 +6,7 @@ It also tests the methods that torch calls on a subclass, which can't be moved h
 
 import contextlib
 import functools
+import logging
 import sys
 import types
 import weakref
@@ -647,6 +648,19 @@ class SymbolicTensors:
         symbol = self._shapes.create_symbol(value, source, DimDynamic.DYNAMIC)
         self.sizes.append(self._shapes.create_symintnode(symbol, hint=value, source=source))
         return self.sizes[-1]
+
+    @staticmethod
+    def call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs an op on such tensors. Its C++ code would often need the sizes as plain ints. torch logs no failure."""
+        from torch._dispatch.python import enable_python_dispatcher
+
+        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            with enable_python_dispatcher():
+                return op(*args, **kwargs)
+        finally:
+            logger.disabled = was_disabled
 
     def assumptions(self) -> Callable[[Sequence[int]], bool]:
         """Tells whether other values of the sizes would have taken the same path."""

@@ -77,7 +77,7 @@ def test_parts_limit_it(parts):
 def test_an_unknown_part_is_named_before_anything_changes():
     model = Everything()
     before = structure(model)
-    with pytest.raises(ValueError, match=r"no part 'padding'. Choose from 'equivariant', 'ragged', 'sparse'"):
+    with pytest.raises(ValueError, match=r"no part 'padding'. Choose from 'dense', 'equivariant', 'ragged', 'sparse'"):
         gl.accelerate(model, parts=["sparse", "padding"])
     assert structure(model) == before
 

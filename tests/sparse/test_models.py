@@ -144,7 +144,7 @@ def test_a_subclass_keeps_its_forward():
 def test_unpruned_and_zero_initialised_layers_are_left_alone():
     model = mlp()
     nn.init.zeros_(model[2].weight)
-    with pytest.warns(UserWarning, match="no Hugging Face model, pruned layer"):
+    with pytest.warns(UserWarning, match="no Hugging Face model, large or pruned layer"):
         gl.accelerate(model)
     assert sparse_names(model) == [] and sparse_names(prune(model, 0.5)) == ["0.weight", "4.weight"]
 

@@ -140,7 +140,9 @@ def _give_forwards(model: nn.Module, context: Any, captures: bool) -> None:
         if module is model or (has_forward and next(module.children(), None) is not None):
             is_around = module not in inner and not inner.isdisjoint(module.modules())
             own = vars(module).get("forward")
-            module.forward = FrozenForward(module, name or type(model).__name__, context, captures and not is_around, own)
+            module.forward = FrozenForward(
+                module, name or type(model).__name__, context, captures and not is_around, own
+            )
 
 
 def _refuse_changes(model: nn.Module) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +35,9 @@ def bind(program: Program, items: list[Values], tensors: Sequence[torch.Tensor],
 
 
 class Binding:
-    def __init__(self, program: Program, items: list[Values], tensors: Sequence[torch.Tensor], skips_padding: bool) -> None:
+    def __init__(
+        self, program: Program, items: list[Values], tensors: Sequence[torch.Tensor], skips_padding: bool
+    ) -> None:
         self.program = program
         self.rows = rows = Rows(items, program.ragged, program.signature.batch)
         early = Early(program, rows, tensors)
@@ -50,7 +51,11 @@ class Binding:
         self._imported = {step.out: early.imported(step) for step in program.early_imports}
         self._offsets, self._scratch = program.plan.place(rows.bytes_of)
         self._sequences: list[LaunchSequence] = []
-        self._actions = self._all_actions(Emitter(rows, sights, self._place, program.lasting))
+        emit = Emitter(rows, sights, self._place, program.lasting)
+        self._actions = [
+            (self._launching(steps, emit) if isinstance(steps[0], Kernel) else self._calling(steps[0]), finished)
+            for steps, finished in program.stages
+        ]
         scratch_bytes = max((sequence.scratch_bytes for sequence in self._sequences), default=0)
         self.arena_bytes = self._scratch + torch.get_num_threads() * scratch_bytes
         held = [*self._imported.values(), *(sight.bias for sight in sights.values())]
@@ -76,25 +81,14 @@ class Binding:
             return Place(self.program.outside[owner], start)
         return Place(-1, tensor.data_ptr() + start)
 
-    def _all_actions(self, emit: Emitter) -> list[tuple[Action, list[Any]]]:
-        """Each with the results that nothing needs after it."""
-        program, groups = self.program, list[list[Any]]()
-        for are_kernels, steps in itertools.groupby(program.steps, lambda step: isinstance(step, Kernel)):
-            groups += [list(steps)] if are_kernels else [[step] for step in steps]
-        needed: set[Any] = {*program.leaves, *(view.buffer.owner for view in program.views.values())}
-        actions: list[tuple[Action, list[Any]]] = []
-        for steps in reversed(groups):
-            read = {x.owner if isinstance(x, Buffer) else x for step in steps for x in step.reads()}
-            finished = [x for x in read - needed if isinstance(x, Node) or x in program.outside]
-            needed.update(read)
-            is_kernel = isinstance(steps[0], Kernel)
-            actions.append((self._launching(steps, emit) if is_kernel else self._calling(steps[0]), finished))
-        return actions[::-1]
-
     def _launching(self, steps: list[Kernel], emit: Emitter) -> Action:
         sequence, outside = LaunchSequence(list(map(emit, steps)), Place(0, self._scratch)), self.program.outside
         self._sequences.append(sequence)
-        made = [(x, outside[x], _allocator(self.rows.count(x.space) * x.width, x.dtype)) for step in steps if (x := step.out) in outside]
+        made = [
+            (x, outside[x], _allocator(self.rows.count(x.space) * x.width, x.dtype))
+            for step in steps
+            if (x := step.out) in outside
+        ]
 
         def launch(results: Results, addresses: list[int]) -> None:
             for buffer, number, allocate in made:

@@ -35,7 +35,9 @@ class Signature:
             raise Uncapturable("a ragged batch has under two items")
         for number, x in enumerate(tensors):
             kinds = x._form.dims if isinstance(x, RaggedTensor) else (STATIC,) * x.dim()
-            self.shapes.append([self._size(symbolic, number, *each) for each in enumerate(zip(kinds, shape_of(x), strict=True))])
+            self.shapes.append(
+                [self._size(symbolic, number, *each) for each in enumerate(zip(kinds, shape_of(x), strict=True))]
+            )
         self.hints = [int(np.max(shape_of(tensors[places[0][0]])[places[0][1]])) for places in self._places]
 
     def _size(self, symbolic: SymbolicTensors, number: int, dim: int, found: tuple[int, Any]) -> Any:
@@ -86,7 +88,9 @@ def shape_of(x: torch.Tensor) -> Sequence[Any]:
     if not isinstance(x, RaggedTensor):
         return x.shape
     (layout, dims), static = x._form, iter(stored(x).shape[1:])
-    return [layout.batch if kind == BATCH else next(static) if kind == STATIC else layout.lengths(kind) for kind in dims]
+    return [
+        layout.batch if kind == BATCH else next(static) if kind == STATIC else layout.lengths(kind) for kind in dims
+    ]
 
 
 class Capture(NamedTuple):

@@ -114,7 +114,9 @@ class Emitter:
         key = step.mask, step.scale, step.out.dtype, *((x.buffer.stride, *x[2:]) for x in operands)
         if key not in self._launches:
             self._launches[key] = self._attention_launch(step)
-        places = [self._place(x.buffer, x.offset) for x in operands] + [self._place(x, 0) for x in (step.out, step.stats)]
+        places = [self._place(x.buffer, x.offset) for x in operands] + [
+            self._place(x, 0) for x in (step.out, step.stats)
+        ]
         given = self._place(bias, 0) if isinstance(bias, Buffer) else self._sights[step.mask].bias
         return self._launches[key], places + [given] * (given is not None)
 
@@ -123,9 +125,13 @@ class Emitter:
         if isinstance(mask.bias, Buffer):
             shape = rows.shape(mask.shape)
             bias = torch.empty_strided(shape, contiguous_strides(shape), device="meta")
-        variant = Variant(step.out.dtype, step.query.dim, step.value.dim, None if bias is None else torch.float32, False)
+        variant = Variant(
+            step.out.dtype, step.query.dim, step.value.dim, None if bias is None else torch.float32, False
+        )
         queries, keys = (of_lengths(rows.sizes(grid)[:, 0].tolist()) for grid in (mask.queries, mask.keys))
-        problem = Problem(queries, keys, step.query.count, UNLIMITED, 0 if is_causal else UNLIMITED, torch.get_num_threads())
+        problem = Problem(
+            queries, keys, step.query.count, UNLIMITED, 0 if is_causal else UNLIMITED, torch.get_num_threads()
+        )
         fixed = pair_strides("bias", bias) | {"out_row": step.out.stride, "out_head": step.value.dim}
         for name, x in (("query", step.query), ("key", step.key), ("value", step.value)):
             fixed |= {f"{name}_row": x.buffer.stride, f"{name}_head": x.stride}

@@ -157,7 +157,9 @@ class FrozenForward:
                     kind.runners, kind.tries = [*runners, runner], kind.tries + 1
                     return self._finish(runner, tensors)
                 except Exception as error:
-                    refusal: Any = Uncapturable("the captured program doesn't fit") if isinstance(error, Misfit) else error
+                    refusal: Any = (
+                        Uncapturable("the captured program doesn't fit") if isinstance(error, Misfit) else error
+                    )
                     refusal.is_from_capture = True
                     raise refusal from None
         return self._run_program(kind, args, kwargs, tensors)

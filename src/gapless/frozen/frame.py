@@ -98,7 +98,9 @@ class Frame:
         else:
             full = [factors[n][1].size if n in rows else size for n, size in enumerate(sizes)]
         columns = [n for n, (_, factor) in enumerate(factors) if isinstance(factor, Columns)]
-        columns.sort(key=lambda n: self._places.index((factors[n][0], n - [d for d, _ in factors].index(factors[n][0]))))
+        columns.sort(
+            key=lambda n: self._places.index((factors[n][0], n - [d for d, _ in factors].index(factors[n][0])))
+        )
         dtype = node.dtype if node.dtype in DTYPES else torch.float32
         view = self._low.imported(node, sizes, full, rows, columns, dtype)
         dims = [tuple(view.factors([n for n, (d, _) in enumerate(factors) if d == dim])) for dim in range(len(shape))]

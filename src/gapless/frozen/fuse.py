@@ -20,7 +20,11 @@ from .weights import Sparse
 _LARGEST_FORMULA = 300  # parts, which bounds the time to compile it
 _ANY = Formula("any")
 _CUBIC = [
-    apply("mul", apply("add", _ANY, apply("mul", apply("mul", apply("mul", _ANY, _ANY), _ANY), 0.044715)), math.sqrt(2 / math.pi)),
+    apply(
+        "mul",
+        apply("add", _ANY, apply("mul", apply("mul", apply("mul", _ANY, _ANY), _ANY), 0.044715)),
+        math.sqrt(2 / math.pi),
+    ),
     apply("mul", apply("mul", _ANY, 0.7978845608), apply("add", apply("mul", apply("mul", _ANY, 0.044715), _ANY), 1)),
 ]
 # Activations as models spell them out.
@@ -94,7 +98,9 @@ def _inlined(step: Map, reader: Map) -> Formula | None:
     for read in reader.formula.reads():
         if read.buffer is not step.out:
             continue
-        is_same_row = read.index is None and step.out.space == (reader.pool[1].space if reader.pool else reader.out.space)
+        is_same_row = read.index is None and step.out.space == (
+            reader.pool[1].space if reader.pool else reader.out.space
+        )
         if not is_same_row or read.strides[:-1] != outer or (outer and read.offset >= width):
             return None
         if read.offset == 0 and (read.strides[-1] == 1 or width == 1):
@@ -168,7 +174,11 @@ def _fill_epilogues(steps: list[Step]) -> list[Step]:
             is_changed = False
             for read in step.formula.reads():
                 product = products.get(read.buffer)
-                if product and readers[read.buffer] == [step] and (operands := _absorb(product, step, read)) is not None:
+                if (
+                    product
+                    and readers[read.buffer] == [step]
+                    and (operands := _absorb(product, step, read)) is not None
+                ):
                     for buffer in operands:
                         readers[buffer] = [*readers[buffer], product]
                     if operands:
@@ -187,7 +197,11 @@ def _fill_epilogues(steps: list[Step]) -> list[Step]:
 
 def _is_whole(read: Read, step: Map) -> bool:
     """Whether it reads a buffer like the step's result, cell for cell."""
-    is_alike = (read.buffer.space, read.buffer.width, read.buffer.dtype) == (step.out.space, step.out.width, step.out.dtype)
+    is_alike = (read.buffer.space, read.buffer.width, read.buffer.dtype) == (
+        step.out.space,
+        step.out.width,
+        step.out.dtype,
+    )
     is_in_order = step.out.width == 1 or list(read.strides) == contiguous_strides(step.shape)
     return is_alike and is_in_order and read.offset == 0 and read.index is None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .graph import Misfit
+from .graph import Uncapturable
 from .rows import Rows
 from .steps import Grid, Mask
 from .views import Space
@@ -70,8 +70,8 @@ def sight_of(rows: Rows, mask: Mask, bias: torch.Tensor | None) -> Sight:
     """The bias is `(items, heads, queries, keys)` with the padding, of which any size may be 1."""
     if bias is None:
         return Sight(None, mask.is_causal)
-    if mask.needs_a_key and _has_blind_query(rows, mask, bias, -math.inf):
-        raise Misfit  # torch gives NaN there, and the kernel zeros
+    if mask.needs_a_key and _has_blind_query(Rows(rows.items, rows.ragged), mask, bias, -math.inf):
+        raise Uncapturable("a query sees no key, for which softmax gives NaN")
     real = []
     for dim, grid in ((2, mask.queries), (3, mask.keys)):
         kept = _kept(rows, grid)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ import torch
 from ..ragged import RaggedTensor
 from ..ragged.form import BATCH, STATIC, Form
 from ..ragged.layout import Layout
-from ..ragged.rearrange import make_static
 from ..ragged.tensor import mark, stored
 from .rows import Rows
 from .sizes import Values, value_of
@@ -27,9 +26,10 @@ def importer(step: Import, rows: Rows) -> Callable[[torch.Tensor], torch.Tensor]
     cells = rows.count(out.space) * out.width
 
     def convert(x: torch.Tensor) -> torch.Tensor:
-        if isinstance(x, RaggedTensor):
-            for dim, length in step.fixed.items():
-                x = make_static(cast(RaggedTensor, x), dim, length)
+        if isinstance(x, RaggedTensor) and step.order:
+            batch = x._form.batch_dim
+            x = torch.cat([item.unsqueeze(batch).permute(step.order).reshape(size) for item in x.unbind(batch)])
+        elif isinstance(x, RaggedTensor):
             x = stored(x)
         elif is_moved:
             x = x.reshape(shape).expand(full).permute(step.order)
@@ -37,7 +37,8 @@ def importer(step: Import, rows: Rows) -> Callable[[torch.Tensor], torch.Tensor]
             x = _checked_ids(x, limit)
         if kept is not None:
             x = x.reshape(size).index_select(0, kept)
-        x = x.to(out.dtype).resolve_neg().contiguous()
+        if x.dtype is not out.dtype or not x.is_contiguous() or x.is_neg():
+            x = x.to(out.dtype).resolve_neg().contiguous()
         if x.numel() != cells:
             raise RuntimeError(f"a buffer of {cells} cells got a tensor of shape {tuple(x.shape)}.")
         return x
@@ -71,6 +72,8 @@ def exporter(view: View, rows: Rows) -> Callable[[torch.Tensor], torch.Tensor]:
     strides = [steps[x.number] if isinstance(x, Axis) else x.stride for x in factors]
     shape = [math.prod(rows.shape([factor.size for factor in dim])) for dim in view.dims]
     start = view.buffer.column + view.offset
+    if strides == contiguous_strides(sizes) and math.prod(shape) == rows.count(view.buffer.space) * view.buffer.stride:
+        return lambda x: x.view(shape)
     return lambda x: x.as_strided(sizes, strides, x.storage_offset() + start).reshape(shape)
 
 
@@ -92,7 +95,7 @@ def as_ragged(values: torch.Tensor, view: View, dims: list[int], rows: Rows) -> 
 
 def in_memory_order(x: torch.Tensor, order: list[int], must_copy: bool) -> torch.Tensor:
     """With the stock result's strides, so that the same views of it work."""
-    moved = x.permute(order)
+    moved = x if order == sorted(order) else x.permute(order)
     if moved.is_contiguous() and not must_copy:
         return x
     copy = moved.clone(memory_format=torch.contiguous_format)

@@ -67,9 +67,10 @@ class Program:
         self.imported = {*imported, *(step.out for step in self.early_imports)}
         self.packable = set[Space]() if self.ragged else self._packable()
         if self.ragged:
-            self._require_itemwise(wanted)
+            self._require_itemwise(graph.nodes, wanted)
         elsewhere = {*self.outside, *self.imported}
         self.plan = Plan(self.steps, elsewhere, Rows([graph.hints]).bytes_of)
+        self.stages = self._stages()
         self.lasting: dict[Any, Any] = {}
         self.skips_padding = True  # until an output's padding is read
 
@@ -88,6 +89,22 @@ class Program:
         if isinstance(step, Import) and step.node.number is not None:
             return False
         return not isinstance(step, Call | Import) or self.sources[step.node].is_late
+
+    def _stages(self) -> list[tuple[list[Any], list[Node | Buffer]]]:
+        """Each run of kernels and each other step, with the tensors that nothing needs after it."""
+        groups: list[list[Step]] = []
+        for step in self.steps:
+            if groups and isinstance(step, Kernel) and isinstance(groups[-1][0], Kernel):
+                groups[-1].append(step)
+            else:
+                groups.append([step])
+        needed: set[Any] = {*self.leaves, *(view.buffer.owner for view in self.views.values())}
+        stages = []
+        for group in reversed(groups):
+            read = {x.owner if isinstance(x, Buffer) else x for step in group for x in step.reads()}
+            stages.append((group, [x for x in read - needed if isinstance(x, Node) or x in self.outside]))
+            needed.update(read)
+        return stages[::-1]
 
     def _constants(self, low: Lowering, wanted: list[Node]) -> dict[Node, Any]:
         """Those that are wanted, or that something else needs directly."""
@@ -109,7 +126,7 @@ class Program:
                 spaces -= {step.mask.queries.space, step.mask.keys.space, step.mask.bias.space}
         return spaces - {view.buffer.space for view in self.views.values() if axis_dims(view) is None}
 
-    def _require_itemwise(self, early: list[Node]) -> None:
+    def _require_itemwise(self, nodes: list[Node], early: list[Node]) -> None:
         """A ragged call has no padded tensors, so all that has a ragged size must be a kernel's or each item's own."""
         batch, rows = self.signature.batch, Rows([{}], self.ragged)
 
@@ -122,17 +139,30 @@ class Program:
             made = written_by(step)
             if isinstance(made, Buffer) and rows.is_ragged(made.space) and made.space[0] != batch:
                 refuse("a tensor whose batch dim is not its outermost")
-            if isinstance(step, Call) and rows.is_ragged([*step.node.leaves(), *(n for x in step.reads() for n in x.shape)]):  # type: ignore[union-attr]
+            if isinstance(step, Call) and rows.is_ragged(
+                [*step.node.leaves(), *(n for x in step.reads() for n in x.shape)]
+            ):  # type: ignore[union-attr]
                 refuse(step.node.name)
             if isinstance(step, Export) and rows.is_ragged(step.view.buffer.space):
-                refuse(next((x.node.name for x in self.steps if isinstance(x, Call) and step.node in x.reads()), "a reshape"))
-            if any(rows.is_ragged(grid.space) and (grid.items != batch or rows.is_ragged([getattr(step, "scale", None)])) for grid in _grids(step)):
+                refuse(
+                    next(
+                        (x.node.name for x in self.steps if isinstance(x, Call) and step.node in x.reads()), "a reshape"
+                    )
+                )
+            if any(
+                rows.is_ragged(grid.space) and (grid.items != batch or rows.is_ragged([getattr(step, "scale", None)]))
+                for grid in _grids(step)
+            ):
                 refuse("an op along some of an item's dims")
             for index in [x.index for x in step.formula.reads()] if isinstance(step, Map) else []:
                 if not isinstance(index, RowIndex) or not rows.is_ragged(index.source):
                     continue
                 if index.picks[0] != (0, 0, 1) or index.target[:1] != (batch,):
                     refuse("a slice of the items")
+        for node in nodes:
+            if node.name in ("slice", "narrow") and rows.is_ragged([node.args[0].shape[node.args[1]]]):
+                if not rows.is_ragged([node.shape[node.args[1]]]):  # eagerly, that dim stays ragged
+                    refuse("a slice of a fixed length")
         for node in in_order(early):
             sizes = [x for x in node.leaves() if is_symbolic(x)]
             is_each_items = not self.ragged.isdisjoint(self.sources[node].symbols)
@@ -165,7 +195,7 @@ def _start_ragged(low: Lowering, node: Node, kinds: tuple[int, ...]) -> None:
         raise Uncapturable("no op fixes the size of a ragged batch's features, or one fixes its lengths")
     view = low.views[node] = new_view(node.shape, rows, columns, node.dtype)
     low.sources[node] = low.sources[node]._replace(is_late=True)
-    low.steps.append(Import(node, view.buffer, (), (), (), fixed={dim: node.shape[dim] for dim in fixed}))
+    low.steps.append(Import(node, view.buffer, (), (), (*rows, *columns) if fixed else ()))
 
 
 def axis_dims(view: View | None) -> list[int] | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..ragged.trees import mapped
-from ..torch_private import TorchDispatchMode, outside_dispatch_modes, schema_of, storage_id, written_arguments
+from ..torch_private import SymbolicTensors, TorchDispatchMode, outside_dispatch_modes, schema_of, storage_id, written_arguments
 from .graph import Node, Uncapturable, on_copy, part, require, write_through
 
 aten = torch.ops.aten
@@ -20,6 +20,7 @@ _EXPANDS = {"expand", "expand_as", "broadcast_to"}
 _SPLITS = {"split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk"}
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _KEEPS_VALUES = {"alias", "detach", "contiguous", "clone", "lift_fresh", "resolve_conj", "resolve_neg", *_DROPOUTS}
+_NEUTRAL_SETTINGS = {"max_pool1d": (1, 1, 0, 1), "avg_pool1d": (1, 1, 0), "adaptive_avg_pool1d": (1,)}
 _CASTS = {"to", "type_as", "_to_copy"}
 
 
@@ -90,7 +91,7 @@ class Recorder(TorchDispatchMode):
         fakes = mapped(lambda x: self._trace(x).fake if isinstance(x, torch.Tensor) else x, (args, kwargs))
         if schema.is_mutable:
             return self._write(op, name, args, kwargs, fakes)
-        result = op(*fakes[0], **fakes[1])
+        result = _on_fakes(op, name, *fakes)
         if isinstance(result, torch.Tensor):
             return self._note(result, self._node(op, name, args, kwargs, result), args, name)
         if isinstance(result, list | tuple) and any(isinstance(x, torch.Tensor) for x in result):
@@ -123,7 +124,9 @@ class Recorder(TorchDispatchMode):
             raise Uncapturable(f"{name} gives a tensor that is not a strided one on the CPU")
         first = self._trace(args[0]) if args and isinstance(args[0], torch.Tensor) else None
         if first is None or storage_id(result) != storage_id(first.fake) or name == "lift_fresh":
-            if any(storage_id(result) == storage_id(self._trace(x).fake) for x in _tensors(args[1:] if first else args)):
+            if any(
+                storage_id(result) == storage_id(self._trace(x).fake) for x in _tensors(args[1:] if first else args)
+            ):
                 raise Uncapturable(f"{name} gives a view of one of several tensors")
             self._traced[id(result)] = Traced(result, result, Memory(node, False), [])
         elif result is not first.fake or first.tensor is not first.fake:
@@ -161,11 +164,11 @@ class Recorder(TorchDispatchMode):
         target = self._trace(args[0])
         if target.memory.is_lasting:
             raise Uncapturable(f"{name} writes to an input, or to a tensor of the model")
-        op(*fakes[0], **fakes[1])
+        _on_fakes(op, name, *fakes)
         nodes, named = mapped(self.node_of, (args, kwargs))
         plain = getattr(getattr(aten, name.removesuffix("_"), None), schema_of(op).overload_name or "default", op)
         is_pointwise = plain is not op and torch.Tag.pointwise in plain.tags
-        if is_pointwise and plain(*fakes[0], **fakes[1]).dtype == args[0].dtype:
+        if is_pointwise and _on_fakes(plain, name, *fakes).dtype == args[0].dtype:
             new = Node(plain, nodes, named, nodes[0].shape, nodes[0].dtype)
         else:
             new = Node(on_copy, (nodes[0], op, *nodes[1:]), named, nodes[0].shape, nodes[0].dtype)
@@ -192,12 +195,23 @@ class Recorder(TorchDispatchMode):
             if not x.is_cpu or x.layout != torch.strided:
                 raise Uncapturable("it uses a tensor that is not a strided one on the CPU")
             node = self._add(Node(None, shape=tuple(x.shape), dtype=x.dtype, constant=x))
-            self._traced[id(x)] = Traced(x, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype), Memory(node, True), [])
+            self._traced[id(x)] = Traced(
+                x, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype), Memory(node, True), []
+            )
         return self._traced[id(x)]
 
     def _add(self, node: Node) -> Node:
         self.nodes.append(node)
         return node
+
+
+def _on_fakes(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch's pooling along one dim would fix the sizes, so its result's shape comes from that along two."""
+    if name not in _NEUTRAL_SETTINGS:
+        return SymbolicTensors.call(op, args, kwargs)
+    settings = [[n, *given] if given else given for n, given in zip(_NEUTRAL_SETTINGS[name], args[1:], strict=False)]
+    planar = getattr(aten, name.replace("1d", "2d")).default
+    return SymbolicTensors.call(planar, (args[0].unsqueeze(-2), *settings, *args[1 + len(settings) :]), {}).squeeze(-2)
 
 
 def _tensors(args: tuple[Any, ...]) -> list[torch.Tensor]:

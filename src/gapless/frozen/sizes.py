@@ -25,7 +25,7 @@ def settled(number: Any) -> Any:
 
 
 def is_symbolic(x: Any) -> bool:
-    return hasattr(x, "free_symbols")
+    return hasattr(type(x), "free_symbols")
 
 
 def symbols_of(sizes: Iterable[Any]) -> frozenset[str]:

@@ -9,6 +9,7 @@ from torch import nn
 from ..torch_private import tables_of
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_UNREAD = _OF_EVERY_MODULE - {"training"}  # the tables among them are watched on their own
 _LARGEST = 256  # a larger collection, such as a vocabulary, would take too long to compare in each call
 _MISSING = object()
 
@@ -25,13 +26,20 @@ class State:
                     hooks.update({id(value): value} if isinstance(value, dict) else {})
                 elif name != "forward":
                     watched.update({id(x): x for x in _collections(value, 2)})
-        self._watched, self._all = list(watched.values()), list((hooks | watched).values())
-        self._watched_copies, self._copies = [x.copy() for x in self._watched], [x.copy() for x in self._all]
+        self._all = list((hooks | watched).values())
+        self._copies = [x.copy() for x in self._all]
+        self._tables = [x for x in watched.values() if isinstance(x, dict)]
+        self._others = [x for x in watched.values() if not isinstance(x, dict)]
+        self._sizes, self._other_copies = list(map(len, self._tables)), [x.copy() for x in self._others]
+        entries = [(table, key) for table in self._tables for key in table if key not in _UNREAD]
+        self._owners, self._keys = [table for table, _ in entries], [key for _, key in entries]
+        self._values = [table[key] for table, key in entries]
 
     def is_unchanged(self) -> bool:
-        """Fast enough for each call: values that are the same object aren't compared. It leaves out the hooks."""
+        """It runs in each call, after the weights have flushed the caches, so it reads as little as it can."""
         try:
-            return self._watched == self._watched_copies
+            is_same = list(map(dict.get, self._owners, self._keys)) == self._values
+            return is_same and list(map(len, self._tables)) == self._sizes and self._others == self._other_copies
         except (RuntimeError, ValueError):  # a tensor or an array was replaced
             return False
 

@@ -83,7 +83,6 @@ class Import(Step):
     full: tuple[Size, ...]
     order: tuple[int, ...]
     limit: int | None = None  # for ids: the rows of their table
-    fixed: dict[int, int] = field(default_factory=dict)  # for a ragged input: the dims to make static, and their sizes
 
     def reads(self) -> list[Buffer | Node]:
         return [self.node]

@@ -64,7 +64,7 @@ def builder_of(x: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Build
     """A function that makes an output like this one from new leaves. Its tensors and traced numbers join the list."""
     if isinstance(x, (torch.Tensor, *SYMBOLIC)):
         number = next((n for n, leaf in enumerate(leaves) if leaf is x), len(leaves))
-        leaves[number:number + 1] = [x]
+        leaves[number : number + 1] = [x]
         return lambda new: new[number]
     if isinstance(x, _SHARED):
         return lambda new: x
@@ -81,8 +81,13 @@ def builder_of(x: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Build
     if kind in (set, frozenset) and all(isinstance(value, _SHARED) for value in x):
         return lambda new: copy.copy(x)
     base = next((base for base in (OrderedDict, dict, object) if isinstance(x, base)), object)
-    is_plain = all(each.__module__ != "builtins" and not vars(each).get("__slots__") or each in (dict, object) for each in kind.__mro__)
-    if kind is not dict and not (is_plain and hasattr(x, "__dict__") and kind.__new__ in (dict.__new__, object.__new__)):
+    is_plain = all(
+        (each.__module__ != "builtins" and not vars(each).get("__slots__")) or each in (dict, object)
+        for each in kind.__mro__
+    )
+    if kind is not dict and not (
+        is_plain and hasattr(x, "__dict__") and kind.__new__ in (dict.__new__, object.__new__)
+    ):
         raise Uncapturable(f"it returns a {kind.__name__}")
     items = dict(zip(x, builders(base.values(x)), strict=True)) if base is not object else {}  # type: ignore[attr-defined]
     attributes = {} if kind is dict else dict(zip(vars(x), builders(vars(x).values()), strict=True))

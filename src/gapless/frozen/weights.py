@@ -12,13 +12,7 @@ import torch.nn.functional as F
 from ..kernels import linear, spmm
 from ..kernels.linear import Shape, Weights
 from ..kernels.memory import new_result
-from ..torch_private import (
-    as_plain_tensors,
-    is_plain_inference,
-    tree_map_only,
-    without_storage,
-    written_arguments,
-)
+from ..torch_private import as_plain_tensors, is_plain_inference, tree_map_only, without_storage, written_arguments
 
 _SLAB_BYTES = 32 << 20
 _ALIGNMENT = 64
@@ -84,7 +78,9 @@ def frozen_weight(
 ) -> FrozenWeight:
     """A saved frozen model names this function. `is_transposed` is for a weight of `(inputs, outputs)`."""
     with torch.inference_mode():
-        made = without_storage(FrozenWeight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.device)
+        made = without_storage(
+            FrozenWeight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.device
+        )
         made.matrix = matrix_of(weight.T if is_transposed else weight, groups, allocate)
     made.is_transposed = is_transposed
     return made
@@ -100,7 +96,11 @@ class FrozenWeight(torch.Tensor):
         """In inference mode, so that a write to it raises. It would be lost."""
         with torch.inference_mode(), as_plain_tensors():
             cells = self.matrix.unpacked().mT
-            return (cells.flatten(1).view(self.shape[::-1]).T if self.is_transposed else cells).reshape(self.shape).contiguous()
+            return (
+                (cells.flatten(1).view(self.shape[::-1]).T if self.is_transposed else cells)
+                .reshape(self.shape)
+                .contiguous()
+            )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The layout depends on the CPU, so it is not saved."""

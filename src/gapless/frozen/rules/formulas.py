@@ -53,7 +53,14 @@ def _divide(a: Formula, b: Formula, rounding_mode: str | None = None) -> Formula
 
 def _power(x: Formula, exponent: Formula) -> Formula:
     square = apply("mul", x, x)
-    powers = {1: x, 2: square, 3: apply("mul", square, x), 0.5: apply("sqrt", x), -0.5: _rsqrt(x), -1: apply("div", 1, x)}
+    powers = {
+        1: x,
+        2: square,
+        3: apply("mul", square, x),
+        0.5: apply("sqrt", x),
+        -0.5: _rsqrt(x),
+        -1: apply("div", 1, x),
+    }
     if exponent.op != "number" or exponent.value not in powers:
         raise Unaligned
     return powers[exponent.value]
@@ -68,8 +75,11 @@ def _hard_sigmoid(x: Formula) -> Formula:
 
 
 POINTWISE: dict[str, Callable[..., Formula]] = {
-    **{name: functools.partial(apply, name) for name in "mul neg abs sqrt exp tanh sigmoid relu silu".split()},
-    **{name: functools.partial(apply, name) for name in "maximum minimum where".split()},
+    **{
+        name: functools.partial(apply, name)
+        for name in ["mul", "neg", "abs", "sqrt", "exp", "tanh", "sigmoid", "relu", "silu"]
+    },
+    **{name: functools.partial(apply, name) for name in ["maximum", "minimum", "where"]},
     "add": lambda a, b, *rest, alpha=1: apply("add", a, _scaled(b, rest[0].value if rest else alpha)),
     "sub": lambda a, b, *rest, alpha=1: apply("sub", a, _scaled(b, rest[0].value if rest else alpha)),
     "rsub": lambda a, b, *rest, alpha=1: apply("sub", b, _scaled(a, rest[0].value if rest else alpha)),
@@ -135,7 +145,9 @@ def layer_norm(low: Lowering, node: Node, x: Node, shape: Any, weight: Any, bias
     frame, value = _along_last(low, x, len(shape))
     centred = apply("sub", value, mean(value, frame.shape[-1]))
     variance = mean(apply("mul", centred, centred), frame.shape[-1])
-    return frame.result(_affine(frame, apply("mul", centred, _rsqrt(apply("add", variance, eps))), weight, bias), node.dtype)
+    return frame.result(
+        _affine(frame, apply("mul", centred, _rsqrt(apply("add", variance, eps))), weight, bias), node.dtype
+    )
 
 
 @formula_rule("rms_norm")
@@ -143,7 +155,9 @@ def rms_norm(low: Lowering, node: Node, x: Node, shape: Any, weight: Any, eps: f
     if eps is None and x.dtype != torch.float32:
         return None
     frame, value = _along_last(low, x, len(shape))
-    square = apply("add", mean(apply("mul", value, value), frame.shape[-1]), torch.finfo(x.dtype).eps if eps is None else eps)
+    square = apply(
+        "add", mean(apply("mul", value, value), frame.shape[-1]), torch.finfo(x.dtype).eps if eps is None else eps
+    )
     return frame.result(_affine(frame, apply("mul", value, _rsqrt(square)), weight, None), node.dtype)
 
 
@@ -157,11 +171,21 @@ def softmax(low: Lowering, node: Node, x: Node, dim: int, _: Any) -> View:
 
 @formula_rule("batch_norm")
 def batch_norm(
-    low: Lowering, node: Node, x: Node, weight: Any, bias: Any, centre: Any, variance: Any, is_training: bool, *rest: Any
+    low: Lowering,
+    node: Node,
+    x: Node,
+    weight: Any,
+    bias: Any,
+    centre: Any,
+    variance: Any,
+    is_training: bool,
+    *rest: Any,
 ) -> View | None:
     """A scale and a shift, which `fuse` moves into the product before it."""
     given = [None if each is None else low.constant(each) for each in (weight, bias, centre, variance)]
-    if is_training or any(value is None and each is not None for value, each in zip(given, node.args[1:], strict=False)):
+    if is_training or any(
+        value is None and each is not None for value, each in zip(given, node.args[1:], strict=False)
+    ):
         return None
     weight, bias, centre, variance = (None if value is None else value.double() for value in given)
     scale = (variance + rest[1]).rsqrt() * (1 if weight is None else weight)
@@ -179,14 +203,18 @@ def glu(low: Lowering, node: Node, x: Node, dim: int) -> View | None:
     if halves[0] is None or halves[1] is None:
         return None
     frame = Frame(low, node.shape, halves)
-    return frame.result(apply("mul", frame.read_view(halves[0]), apply("sigmoid", frame.read_view(halves[1]))), node.dtype)
+    return frame.result(
+        apply("mul", frame.read_view(halves[0]), apply("sigmoid", frame.read_view(halves[1]))), node.dtype
+    )
 
 
 @formula_rule("cat concat concatenate")
 def cat(low: Lowering, node: Node, parts: list[Node], dim: int) -> View | None:
     """Along columns, as a rotary embedding's is."""
     dim %= len(node.shape)
-    if type(node.shape[dim]) is not int or not all(x in low.views and low.views[x].columns([dim]) is not None for x in parts):
+    if type(node.shape[dim]) is not int or not all(
+        x in low.views and low.views[x].columns([dim]) is not None for x in parts
+    ):
         return None
     views = []
     for x in parts:  # each as if it were as wide as the result, of which it fills its own columns
@@ -212,7 +240,9 @@ def embedding(low: Lowering, node: Node, weight: Node, ids: Node, *_: Any) -> Vi
         return None
     view = low.views.get(ids)
     if view is None:
-        view = low.imported(ids, ids.shape, ids.shape, low.row_order(ids.shape, range(rank)), [], torch.int64, len(table))
+        view = low.imported(
+            ids, ids.shape, ids.shape, low.row_order(ids.shape, range(rank)), [], torch.int64, len(table)
+        )
     else:  # a ragged input
         step = next(step for step in low.steps if isinstance(step, Import) and step.out is view.buffer)
         if step.out.width != 1 or step.out.dtype != torch.int64 or not view.has_rows_in(range(rank), False):
@@ -220,4 +250,6 @@ def embedding(low: Lowering, node: Node, weight: Node, ids: Node, *_: Any) -> Vi
         step.limit = min(step.limit or len(table), len(table))
     width = table.size(1)
     read = Read(Buffer((len(table),), width, table.dtype, table.contiguous()), 0, (1,), view.buffer)
-    return View(low.mapped(Formula("read", (), read), (width,), view.buffer.space, node.dtype), (*view.dims, run_of(width)))
+    return View(
+        low.mapped(Formula("read", (), read), (width,), view.buffer.space, node.dtype), (*view.dims, run_of(width))
+    )

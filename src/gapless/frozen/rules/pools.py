@@ -57,7 +57,9 @@ def _over_items(low: Lowering, view: View, dims: list[int], how: str, dtype: tor
 
 
 @formula_rule("group_norm")
-def group_norm(low: Lowering, node: Node, x: Node, groups: int, weight: Any, bias: Any, eps: float, _: bool) -> View | None:
+def group_norm(
+    low: Lowering, node: Node, x: Node, groups: int, weight: Any, bias: Any, eps: float, _: bool
+) -> View | None:
     """Two passes find each item's mean and variance, and a third applies them."""
     rank, channels = len(x.shape), x.shape[1]
     view = low.arranged(x, [0, *range(2, rank)], [1], in_order=True) if x in low.views else None
@@ -79,7 +81,9 @@ def group_norm(low: Lowering, node: Node, x: Node, groups: int, weight: Any, bia
 
     value = Formula("read", (), Read(view.buffer, view.offset, (1,)))
     centred = apply("sub", value, of_groups(value, lambda found: found))
-    inverse = of_groups(apply("mul", centred, centred), lambda found: apply("div", 1, apply("sqrt", apply("add", found, eps))))
+    inverse = of_groups(
+        apply("mul", centred, centred), lambda found: apply("div", 1, apply("sqrt", apply("add", found, eps)))
+    )
     formula = apply("mul", centred, inverse)
     for op, vector in (("mul", weight), ("add", bias)):
         if vector is not None:

@@ -10,7 +10,9 @@ from ..weights import has_kernel
 
 
 @rule("linear")
-def linear(low: Lowering, node: Node, x: Node, weight: Node, bias: Node | None, is_transposed: bool = False) -> View | None:
+def linear(
+    low: Lowering, node: Node, x: Node, weight: Node, bias: Node | None, is_transposed: bool = False
+) -> View | None:
     last = len(x.shape) - 1
     if len(weight.shape) != 2 or 0 in weight.shape or not has_constant_weights(low, node, x, weight, bias):
         return None
@@ -21,7 +23,9 @@ def linear(low: Lowering, node: Node, x: Node, weight: Node, bias: Node | None, 
         return None
     view = low.in_a_row(view, [last])
     out, matrix = Buffer(view.buffer.space, node.shape[-1], node.dtype), low.matrix(weight, 1, is_transposed)
-    low.steps.append(Product(out, view.buffer, view.offset, None, [matrix], bias=bias and low.constant(bias).contiguous()))
+    low.steps.append(
+        Product(out, view.buffer, view.offset, None, [matrix], bias=bias and low.constant(bias).contiguous())
+    )
     return View(out, (*view.dims[:last], run_of(out.width)))
 
 

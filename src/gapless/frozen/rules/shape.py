@@ -82,7 +82,9 @@ def _take(low: Lowering, view: View, dim: int, axis: Axis, pick: Pick, size: Siz
     picks[axis.number] = pick._replace(axis=picks[axis.number].axis)
     columns = sorted((x for x in view.factors() if isinstance(x, Columns) and x.stride), key=lambda x: -x.stride)
     shape = tuple(x.size for x in columns) or (1,)
-    read = Read(view.buffer, view.offset, tuple(x.stride for x in columns) or (0,), RowIndex(source, target, tuple(picks)))
+    read = Read(
+        view.buffer, view.offset, tuple(x.stride for x in columns) or (0,), RowIndex(source, target, tuple(picks))
+    )
     strides = dict(zip(columns, contiguous_strides(shape), strict=False))
 
     def renumbered(factors: Dim) -> Dim:
@@ -94,4 +96,6 @@ def _take(low: Lowering, view: View, dim: int, axis: Axis, pick: Pick, size: Siz
             if isinstance(x, Columns) or x.number in kept
         )
 
-    return View(low.mapped(Formula("read", (), read), shape, target, view.buffer.dtype), tuple(map(renumbered, view.dims)))
+    return View(
+        low.mapped(Formula("read", (), read), shape, target, view.buffer.dtype), tuple(map(renumbered, view.dims))
+    )

@@ -63,7 +63,9 @@ def convolution(
 
 @rule("max_pool1d max_pool2d max_pool3d")
 def max_pool(low: Lowering, node: Node, x: Node, size: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> Any:
-    found = _windows(low, node, x, int(node.name[-2]), size, stride or size, padding, dilation) if x in low.views else None
+    found = (
+        _windows(low, node, x, int(node.name[-2]), size, stride or size, padding, dilation) if x in low.views else None
+    )
     if found is None:
         return None
     view, result, window = found

@@ -14,7 +14,7 @@ from ..epilogue import Epilogue
 from ..memory import LARGE_BYTES, new_result
 from .weights import Allocate, Format, Shape, Weights, format_for
 
-__all__ = ["DTYPES", "Allocate", "LEAST_WEIGHTS", "Format", "Shape", "Weights", "has_matrix_unit", "linear", "multiply"]
+__all__ = ["DTYPES", "LEAST_WEIGHTS", "Allocate", "Format", "Shape", "Weights", "has_matrix_unit", "linear", "multiply"]
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LEAST_WEIGHTS = 1 << 15  # with fewer, torch's shorter call wins
 FEW_FOR_BLAS = 64  # tokens, up to which BLAS spends most of its time packing the weights

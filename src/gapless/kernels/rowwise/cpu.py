@@ -45,7 +45,9 @@ class Operands:
     def __init__(self, k: Builder, recipe: Recipe) -> None:
         self._recipe = recipe
         self._data = [k.pointer(f"x{n}", operand.dtype) for n, operand in enumerate(recipe.operands)]
-        self._rows = [k.pointer(f"rows{n}", torch.int64) if x.is_indexed else None for n, x in enumerate(recipe.operands)]
+        self._rows = [
+            k.pointer(f"rows{n}", torch.int64) if x.is_indexed else None for n, x in enumerate(recipe.operands)
+        ]
 
     def at(self, row: Value, places: list[Value]) -> list[Pointer]:
         """Where each one's line starts, at these places along all dims but the last."""

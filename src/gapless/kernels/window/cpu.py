@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...dtypes import compute_dtype
-from ...jit import Builder, Index, Launch, Matrix, Pointer, Value, described_kernel, kernel, maximum, minimum, where
+from ...jit import Builder, Index, Launch, Matrix, Pointer, Value, described_kernel, kernel, minimum, where
 from ...jit.maths import larger
 from ..devices import host_tensor
 from ..epilogue import Epilogue
@@ -19,6 +19,7 @@ from ..memory import new_result
 from .plan import Geometry
 
 _ROWS_PER_TASK = 128
+_TOGETHER = 4  # vectors of channels
 _FEW_ROWS = 32  # of a task that does more for each
 _FEW = 4  # so few channels, as in an image's colours, are copied one by one: masked stores are slow
 _SETTINGS = ("size", "stride", "padding", "dilation")
@@ -134,7 +135,7 @@ def window_channelwise(k: Builder, dtype: torch.dtype, how: str, epilogue: Epilo
         k.scratch(torch.int64, taps),
         Finish.declare(k, epilogue, dtype),
     )
-    together = k.target.registers // 4 * w.lanes
+    together = _TOGETHER * w.lanes
 
     def run(row: Value, found: Value, starts: list[Value], count: Value | None) -> None:
         totals = [k.variable(k.vector(-math.inf if how == "max" else 0, wide)) for _ in starts]

@@ -26,6 +26,7 @@ from ..values import (
     is_tracked,
     partly_known,
     unknown_of,
+    unpacked,
 )
 
 Test = Callable[[torch.Tensor], torch.Tensor]
@@ -84,6 +85,8 @@ def _overriding(op: Op, a: Any, b: Any, decides: Test) -> Any:
         packed, other = (a, b) if isinstance(a, Packed) else (b, a)
         if not (may_decide(other, decides) and _holds_at_padding(decides, other, packed)):
             return pointwise(op, a, b)
+        if decides is _is_zero and isinstance(other, torch.Tensor) and isinstance(rows := pointwise(op, a, b), Packed):
+            return Dense(unpacked(rows))
     a, b = as_dense(a), as_dense(b)
     left, right = _still_unknown(a, b, decides), _still_unknown(b, a, decides)
     if left is unknown_of(a) and right is unknown_of(b):

@@ -10,7 +10,21 @@ from typing import NamedTuple
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import PAIR, Builder, Index, Matrix, Pointer, Target, Value, described_kernel, fma, minimum, routine, where
+from ....jit import (
+    CACHE_LINE,
+    PAIR,
+    Builder,
+    Index,
+    Matrix,
+    Pointer,
+    Target,
+    Value,
+    fma,
+    described_kernel,
+    minimum,
+    routine,
+    where,
+)
 from ....jit.tiles import load_tile, new_tile
 from ...epilogue import Epilogue
 from ..weights import Format
@@ -92,12 +106,22 @@ def write_product(k: Builder, format: Format, epilogue: Epilogue, taps: int, fin
                     source = Source(x.at(0, column // pair + channel), rows + (tap * MOST_TOKENS + token), zeros)
                     # Each tile prefetches its own share of the next chunk.
                     is_first, mine = (tap + channel).equals(0), ahead.at(tile * _STEP % width)
+                    place = first + token, output
+                    with k.when(is_last):
+                        _prefetch(k, (out.at(*place), *finish.at(*place).operands), size, width)
                     for used in k.cases(size, range(1, height + 1)):
                         _multiply(k, sums.at(token), source, chunk, mine, is_first, used)
                     with k.when(is_last):
-                        place = first + token, output
                         affine = Affine(scale, bias, output)
                         _store(k, out.at(*place), sums.at(token), affine, finish.at(*place), size, outputs)
+
+
+def _prefetch(k: Builder, tiles: tuple[Matrix, ...], rows: Value, width: int) -> None:
+    """What the epilogue will touch arrives while the sums are computed."""
+    with k.loop(0, rows) as row:
+        for tile in tiles:
+            for at in range(0, width, CACHE_LINE // tile.data.dtype.itemsize):
+                tile.at(row).data.prefetch(at, level=2)
 
 
 class Source(NamedTuple):

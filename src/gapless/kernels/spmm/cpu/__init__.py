@@ -91,7 +91,13 @@ def _full_launch(pattern: Pattern, tokens: int, stride: int, dtype: torch.dtype,
 
 
 def linear_launch(
-    pattern: Pattern, tokens: int, stride: int, dtype: torch.dtype, epilogue: Epilogue, is_widened: bool = True, **strides: int
+    pattern: Pattern,
+    tokens: int,
+    stride: int,
+    dtype: torch.dtype,
+    epilogue: Epilogue,
+    is_widened: bool = True,
+    **strides: int,
 ) -> Launch:
     """It takes `CHANGING`, then the epilogue's operands, which need `strides`. With `is_widened`, one token is fp32."""
     plan, lanes = plan_of(pattern), current_target().vector_bytes // compute_dtype(dtype).itemsize
