@@ -8,7 +8,7 @@ import torch
 
 import gapless as gl
 from gapless import equivariant as eq
-from gapless.kernels import dropout, matmul, segment, window
+from gapless.kernels import dropout, linear, matmul, segment, window
 from gapless.kernels.attention import attention
 from gapless.kernels.spmm import Pattern, operators
 
@@ -58,7 +58,7 @@ def sparse(
     linears = [gl.sparse.SparseLinear.from_dense(pruned.linear_of((m * torch.randn(m.shape)).to(dtype))) for m in masks]
     x, count = torch.randn(tokens, 768).to(dtype), sum(int(mask.sum()) for mask in masks)
     moved = count * (dtype.itemsize + 2) + 5 * layers * x.nbytes
-    return Workload(lambda: [linear(x) for linear in linears], 2 * count * tokens, moved)
+    return Workload(lambda: [layer(x) for layer in linears], 2 * count * tokens, moved)
 
 
 def sampled(tokens: int) -> Workload:
@@ -92,11 +92,24 @@ def windows(step: str) -> Workload:
     sizes = torch.randint(16, 64, (16, 2))
     cells = int(sizes.prod(1).sum())
     geometry, x = window.Geometry(sizes, sizes, [3, 3], [1, 1], [1, 1], [1, 1], cells, cells), torch.randn(cells, 128)
+    if step == "depthwise":
+        return Workload(partial(window.convolve, x, torch.randn(128, 1, 9, 1), geometry), 18 * x.numel(), 2 * x.nbytes)
     if step == "convolve":
         weight = torch.randn(1, 128, 9, 128)
         return Workload(partial(window.convolve, x, weight, geometry), 2 * cells * weight.numel(), 2 * x.nbytes)
     run = partial(window.fold, window.unfold(x, geometry)) if step == "fold" else partial(window.unfold, x)
     return Workload(partial(run, geometry), 0, 10 * x.nbytes)
+
+
+def dense(tokens: int, layers: int = 1) -> Workload:
+    weights, x = [linear.Weights.packed(torch.randn(1, 3072, 1, 768)) for _ in range(layers)], torch.randn(tokens, 768)
+    cells = layers * 3072 * 768
+    return Workload(lambda: [linear.multiply(x, each, None) for each in weights], 2 * cells * tokens, 4 * cells)
+
+
+def norm() -> Workload:
+    fast, x = gl.freeze(torch.nn.LayerNorm(768)), torch.randn(16384, 768)
+    return Workload(partial(fast, x), 8 * x.numel(), 2 * x.nbytes)
 
 
 def product(kind: str, backward: bool = False) -> Workload:
@@ -127,7 +140,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "segment cumsum": partial(segments, segment.cumsum, 2),
     "dropout": partial(segments, lambda x, _: dropout.dropout(x, 0.1), 2),
     "ragged matmul": scores,
-    **{f"window {step}": partial(windows, step) for step in ("convolve", "unfold", "fold")},
+    **{f"window {step}": partial(windows, step) for step in ("convolve", "depthwise", "unfold", "fold")},
+    "dense, 1 token": partial(dense, 1, layers=12),
+    "dense, 16 tokens": partial(dense, 16, layers=12),
+    "dense, 384 tokens": partial(dense, 384),
+    "layer norm, frozen": norm,
     "sparse, 1 token": partial(sparse, 1, layers=36),
     "sparse, 16 tokens": partial(sparse, 16, layers=36),
     "sparse, 384 tokens": partial(sparse, 384),

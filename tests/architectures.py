@@ -221,3 +221,29 @@ def distance(found, expected):
     if not differs.any():
         return 0.0
     return float((found - expected)[differs].norm() / expected[expected.abs() < 1e30].norm())
+
+
+@torch.no_grad()
+def compare_frozen(model, head):
+    """Raises if the frozen model differs from the stock one. Returns why it ran eagerly, if it did, and its report."""
+    report, right = gl.FreezeReport(), batch(model, head, "right", labels=False)
+    fast, name = gl.freeze(model, example=right, report=report), type(model).__name__
+    calls = {
+        "right": right,
+        "left": batch(model, head, "left", labels=False),
+        "other sizes": {key: x[:2, : 19 if x.size(1) == WIDTH else 9] for key, x in right.items()},
+        "one item": {key: x[:1, : 19 if x.size(1) == WIDTH else 3] for key, x in right.items()},
+    }
+    for case, inputs in calls.items():
+        try:
+            expected = run(copy.deepcopy(model), inputs)
+        except Exception:
+            continue  # the stock model has no such call
+        for runner in (x for kind in fast.forward._kinds.values() for x in kind.runners):
+            runner.program.skips_padding = True  # the last case has read it
+        found = run(fast, inputs)
+        assert found.keys() == expected.keys(), case
+        for path, x in expected.items():
+            assert (found[path].shape, found[path].dtype) == (x.shape, x.dtype), (case, path)
+            assert (error := distance(found[path], x)) <= 1e-4, (case, path, error)
+    return next((reason for module, reason in report.eager_calls if module == name), None), report

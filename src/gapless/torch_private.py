@@ -619,6 +619,8 @@ def skip_backward_if(node: Any, is_skipped: Callable[[], bool]) -> None:
 
 # The method behind a module's `to`, `half` and the like.
 CONVERT_MODULE = "_apply"
+# Inside this context, a view is not tied to its base, even if that was made outside inference mode.
+without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 # Inside this context no dispatch mode sees an op, but a tensor subclass still does.
 outside_dispatch_modes = _python_dispatch._disable_current_modes
 
@@ -632,11 +634,13 @@ class SymbolicTensors:
     """Tensors with no data whose sizes are symbols, and what the ops on them have assumed of those sizes."""
 
     def __init__(self) -> None:
+        from torch._functorch import config
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         self._shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
-        self.mode = FakeTensorMode(shape_env=self._shapes, static_shapes=True)
+        with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):  # or an extension would get a null pointer
+            self.mode = FakeTensorMode(shape_env=self._shapes, static_shapes=True)
         self.sizes: list[Any] = []
 
     def new_size(self, value: int) -> Any:

@@ -1,4 +1,4 @@
-"""Random forward passes. Frozen, each must give the stock outputs: at other sizes, with padding, and on ragged batches."""
+"""Random forward passes. Frozen, each must give the stock outputs: at other sizes, padded and ragged."""
 
 import random
 import warnings
@@ -22,7 +22,8 @@ POINTWISE = [
     "{x} + self.table({c})[: {x}.size(-2)]", "torch.where(keep[..., None], {x}, {y})",
 ]  # fmt: skip
 VIEWS = [
-    "{x}.transpose({d}, {e})", "{x}.unsqueeze({d})", "{x}.squeeze({d})", "{x}.flatten({d}, {e})", "{x}.movedim({d}, {e})",
+    "{x}.transpose({d}, {e})", "{x}.unsqueeze({d})", "{x}.squeeze({d})", "{x}.flatten({d}, {e})",
+    "{x}.movedim({d}, {e})", "torch.stack(({x}, {y}), {d})",
     "{x}.unflatten(-1, (2, -1))", "{x}.reshape({x}.size(0), {x}.size(1), -1)", "{x}.select({d}, {i})",
     "{x}.narrow({d}, 1, {x}.size({d}) - 1)", "{x}[..., ::2]", "{x}[:, 1::2]", "{x}[:, :-1]", "{x}[:, -2:]", "{x}[:, 0]",
     "{x}.chunk(2, {d})[1]", "{x}.unbind({d})[0]", "{x}.reshape(-1, {c}).view_as({x})",
@@ -44,7 +45,8 @@ LAYERS = [
     "self.layer({n}, nn.GroupNorm, 2, {c})({x}.mT).mT", "F.adaptive_avg_pool1d({x}.mT, 1).mT",
 ]  # fmt: skip
 ATTENTION = [
-    "attend({x}, {y}, {mask})", "attend({x}, {x}, {mask})", "attend({x}, {x}, is_causal=True)", "spell({x}, {x}, {mask})",
+    "attend({x}, {y}, {mask})", "attend({x}, {x}, {mask})", "attend({x}, {x}, is_causal=True)",
+    "spell({x}, {x}, {mask})",
     "self.layer({n}, nn.MultiheadAttention, {c}, 2)(*[{x}.transpose(0, 1)] * 3, ~keep, {k} > 1)[0].transpose(0, 1)",
 ]  # fmt: skip
 MASKS = [

@@ -16,9 +16,11 @@ from gapless import equivariant as eq
 from gapless import kernels
 from gapless.jit import current_target
 from gapless.jit.kernel import Generator
-from gapless.kernels import dropout
+from gapless.kernels import dropout, linear
 from gapless.kernels.contraction import cpu as contraction
 from tests import guards
+from tests.kernels.test_linear import EPILOGUES, check_linear
+from tests.kernels.test_rowwise import check_formula, check_pool
 from tests.oracle import assert_matches_items, randn
 from tests.products import assert_same_function, e3nn_convolution, o3, quick_e3nn, random_inputs
 from tests.pruned import assert_matches_dense, check_read, random_mask, with_zeros
@@ -32,9 +34,15 @@ def run_ragged_ops():
     assert_matches_items(lambda x: nn.functional.scaled_dot_product_attention(x, x, x), items)
     assert_matches_items(lambda x: (x.sum(1), x.amax(1), x.softmax(1), x.cumsum(1)), items)
     assert_matches_items(lambda x: x @ x.mT @ x, items)
-    conv = nn.Conv1d(ODD, ODD, 3, padding=1).double()
-    assert_matches_items(lambda x: conv(x.mT), items, parameters=list(conv.parameters()))
+    for conv in (nn.Conv1d(ODD, ODD, 3, padding=1, groups=groups).double() for groups in (1, ODD)):
+        assert_matches_items(lambda x, conv=conv: conv(x.mT), items, parameters=list(conv.parameters()))
     assert set(dropout.dropout(torch.ones(1024 + ODD), 0.5).tolist()) == {0, 2}
+
+
+def run_frozen_kernels():
+    check_linear(2 * ODD, ODD, ODD, is_packed=True, epilogue=EPILOGUES[-1])
+    check_formula(ODD)
+    check_pool(ODD, "mean")
 
 
 def run_sparse_layers():
@@ -59,6 +67,12 @@ def run_tensor_products():
     assert_same_function(lambda *x: eq.Convolution(ours)(*x, *edges), e3nn_convolution(theirs, *edges), inputs)
 
 
+def forget_launches():
+    """They hold their kernels, with or without guard pages."""
+    for cached in (contraction._plan, linear._prepared, linear._route):
+        cached.cache_clear()
+
+
 def every_cpu_kernel():
     found = pkgutil.walk_packages(kernels.__path__, "gapless.kernels.")
     modules = [importlib.import_module(module.name) for module in found if ".cpu" in module.name]
@@ -72,9 +86,10 @@ def test_no_kernel_leaves_its_buffers(monkeypatch, side):
     monkeypatch.setattr("gapless.kernels.spmm.prefers_own_dense", lambda *_: True)
     monkeypatch.setattr(contraction, "_MOVED", 99)
     ran = guards.install(monkeypatch, side)
-    contraction._plan.cache_clear()  # a plan holds its kernel, with or without guard pages
+    forget_launches()
     run_ragged_ops()
+    run_frozen_kernels()
     run_sparse_layers()
     run_tensor_products()
-    contraction._plan.cache_clear()
+    forget_launches()
     assert ran >= every_cpu_kernel()

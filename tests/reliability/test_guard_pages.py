@@ -27,7 +27,10 @@ from gapless.kernels.matmul.cpu import block_size
 from gapless.kernels.spmm.cpu.walk import sizes_for
 from tests import guards
 from tests.kernels.test_attention import assert_same, by_torch, operands
+from tests.kernels.test_guard_pages_sample import forget_launches
+from tests.kernels.test_linear import EPILOGUES, check_linear
 from tests.kernels.test_operators import SEGMENT_OPS
+from tests.kernels.test_rowwise import check_formula, check_pool
 from tests.kernels.test_spmm import check_product
 from tests.oracle import assert_matches_items, offsets_of, randn
 from tests.pruned import assert_matches_dense, check_read, random_mask, with_zeros
@@ -77,6 +80,19 @@ def of_products_of_items():
         layer = nn.Conv2d(channels, outputs, 3, padding=1).double()
         items = randn([(channels, 1, 1), (channels, 11, 12), (channels, 3, 43)])
         assert_matches_items(layer, items, parameters=list(layer.parameters()), ragged_dims=(1, 2))
+    for channels in around(2, LANES, 4 * LANES):
+        for layer in (nn.Conv1d(channels, channels, 3, groups=channels), nn.Conv1d(2 * channels, 6, 3, groups=2)):
+            items = randn([(layer.in_channels, 3), (layer.in_channels, 40)])
+            assert_matches_items(layer.double(), items, parameters=list(layer.parameters()), ragged_dims=(1,))
+
+
+def of_frozen_kernels():
+    for tokens, inputs, outputs in itertools.product((1, 13, 145), around(2, 256), around(LANES, 4 * LANES)):
+        for is_packed, dtype in itertools.product((False, True), (torch.float32, torch.bfloat16)):
+            check_linear(tokens, inputs, outputs, is_packed, dtype, EPILOGUES[-1])
+    for width in around(2, LANES, 8 * LANES):
+        check_formula(width)
+        check_pool(width, "sum")
 
 
 def of_sparse_layers():
@@ -134,17 +150,25 @@ def of_reading():
         check_read(random_mask((rows, max(columns, 1)), 0.3), dtype)
 
 
-FAMILIES = [of_attention, of_segments, of_products_of_items, of_sparse_layers, of_tensor_products, of_reading]
+FAMILIES = [
+    of_attention,
+    of_segments,
+    of_products_of_items,
+    of_frozen_kernels,
+    of_sparse_layers,
+    of_tensor_products,
+    of_reading,
+]
 
 
 @pytest.mark.parametrize("side", guards.SIDES)
 def test_no_kernel_leaves_its_buffers(monkeypatch, side):
     monkeypatch.setattr("gapless.kernels.spmm.cost.has_slow_blas", lambda: True)
     ran = guards.install(monkeypatch, side)
-    contraction._plan.cache_clear()
+    forget_launches()
     for family in FAMILIES:
         family()
-    contraction._plan.cache_clear()
+    forget_launches()
     found = pkgutil.walk_packages(kernels.__path__, "gapless.kernels.")
     modules = [importlib.import_module(module.name) for module in found if ".cpu" in module.name]
     assert ran >= {x._body.__name__ for module in modules for x in vars(module).values() if isinstance(x, Generator)}

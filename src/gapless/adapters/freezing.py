@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from ..frozen.report import FreezeReport
-from ..frozen.weights import FrozenWeight, Slabs, frozen_weight, has_kernel
+from ..frozen.weights import FIXED, FrozenParameter, FrozenWeight, Slabs, frozen_weight, has_kernel
 from ..sparse.layers import SparseLayer
 from ..sparse.sites import conv1d_class
 from ..torch_private import CONVERT_MODULE, own_parameters, pruning_mask
@@ -42,10 +42,10 @@ def freeze(model: Model, *, example: Any = None, report: FreezeReport | None = N
     before = None if example is None else Example(module, example)
     is_on_cpu = all(x.is_cpu for x in (*module.parameters(), *module.buffers()))
     twin = _copy(module, is_on_cpu)
-    context = Context(is_trusted, report)
+    context = Context(is_trusted, explain, report)
     if not is_on_cpu:
         accelerate(twin, report=AccelerateReport())
-        context.report.note_eager(type(twin).__name__, "it is not on the CPU, so it runs as gapless.accelerate has it")
+        context.report.eager_calls[type(twin).__name__, "it is not on the CPU, so it is only accelerated"] = 0
     _give_forwards(twin, context, is_on_cpu)
     _refuse_changes(twin)
     if before is not None:
@@ -66,17 +66,26 @@ def _copy(model: nn.Module, packs: bool) -> nn.Module:
         memo |= {id(x): x.detach() for x in vars(module).values() if isinstance(x, torch.Tensor) and x.grad_fn}
     if packs:
         _pack(model, memo)
-    with torch.inference_mode():
-        twin = restore(copy.deepcopy(model, memo)).eval().requires_grad_(False)
+    with torch.inference_mode(False), torch.no_grad():
+        twin = restore(copy.deepcopy(model, memo), parts=("ragged", "sparse", "dense")).eval().requires_grad_(False)
         for module in list(twin.modules()):
             _settle(module)
         if packs:
             twin = _without_sparse_layers(twin)
-            late: dict[int, Any] = {}
-            _pack(twin, late)
-            for table in map(own_parameters, twin.modules()):
-                table.update({name: late[id(x)] for name, x in table.items() if id(x) in late})
+            _fix_parameters(twin)
     return twin
+
+
+def _fix_parameters(model: nn.Module) -> None:
+    """Packs the weights that are new. The other parameters get a class whose changes can be seen."""
+    packed: dict[int, Any] = {}
+    _pack(model, packed)
+    parameters = list(model.parameters())  # which keeps their ids
+    for table in map(own_parameters, model.modules()):
+        table.update({name: packed[id(x)] for name, x in table.items() if id(x) in packed})
+    for x in parameters:
+        if type(x) is nn.Parameter:
+            x.__class__ = FrozenParameter
 
 
 def _pack(model: nn.Module, found: dict[int, Any]) -> None:
@@ -140,6 +149,8 @@ def _give_forwards(model: nn.Module, context: Any, captures: bool) -> None:
         if module is model or (has_forward and next(module.children(), None) is not None):
             is_around = module not in inner and not inner.isdisjoint(module.modules())
             own = vars(module).get("forward")
+            if own is None and type(module).forward is nn.TransformerEncoder.forward and module.use_nested_tensor:
+                own = functools.partial(run_encoder, module)
             module.forward = FrozenForward(
                 module, name or type(model).__name__, context, captures and not is_around, own
             )
@@ -155,7 +166,41 @@ def _refuse_changes(model: nn.Module) -> None:
     model.register_load_state_dict_pre_hook(refuse_loading)
 
 
-# A saved frozen model names these four functions.
+# A saved frozen model names the functions from here on.
+
+
+def run_encoder(
+    encoder: Any, src: torch.Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool | None = None
+) -> torch.Tensor:
+    """In inference, torch's encoder goes through a nested tensor where it can, and so gives zeros at right padding."""
+    if src_key_padding_mask is None or mask is not None or src.dim() != 3 or torch.is_autocast_enabled("cpu"):
+        return nn.TransformerEncoder.forward(encoder, src, mask, src_key_padding_mask, is_causal)
+    padding = src_key_padding_mask != 0
+    for layer in encoder.layers:
+        src = layer(src, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+    is_on_the_right = (padding[:, 1:] >= padding[:, :-1]).all()
+    src = src.masked_fill((padding & is_on_the_right)[..., None], 0)
+    return src if encoder.norm is None else encoder.norm(src)
+
+
+def explain(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """Why a Hugging Face model's call has failed, if its ids say."""
+    ids = args[0] if args else kwargs.get("input_ids")
+    if module not in transformers.find(module) or type(ids) is not torch.Tensor or ids.dtype != torch.int64:
+        return None
+    words, positions = (getattr(module.config, name, None) for name in ("vocab_size", "max_position_embeddings"))
+    if words and ids.numel() and not 0 <= ids.min() <= ids.max() < words:
+        wrong = int(ids.max() if ids.max() >= words else ids.min())
+        return f"the id {wrong} is out of range for a vocabulary of {words}. Use the model's own tokenizer."
+    has_table = any(
+        isinstance(x, nn.Embedding) and 0 <= x.num_embeddings - (positions or 0) <= 2 for x in module.modules()
+    )
+    if positions and has_table and ids.dim() == 2 and ids.size(1) > positions - 2:  # some models reserve two
+        return (
+            f"the length {ids.size(1)} is past the model's table of {positions} positions. Pass truncation=True to "
+            "the tokenizer."
+        )
+    return None
 
 
 def refuse_training(model: nn.Module, mode: bool = True) -> nn.Module:
@@ -176,7 +221,7 @@ def refuse_conversion(module: nn.Module, convert: Any, recurse: bool = True) -> 
 
 
 def refuse_loading(*_: Any) -> None:
-    raise RuntimeError("a frozen model's weights can't change. Load them into the original model, and freeze it again.")
+    raise RuntimeError(FIXED)
 
 
 def with_plain_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -63,7 +63,7 @@ class Emitter:
             self._launches[key] = rowwise.rowwise_launch(recipe, self._rows.count(step.out.space))
         return self._launches[key], [*arguments, self._place(step.out, 0)]
 
-    def _weighing(self, step: Weighing, weights: torch.Tensor | None) -> tuple[dict[str, int], list[Argument]]:
+    def _weighing(self, step: Weighing, weights: torch.Tensor | None) -> tuple[dict[str, Any], list[Argument]]:
         """The strides and the changing arguments."""
         buffers = {"x": step.x, "out": step.out} | dict(zip(step.epilogue.operands, step.operands, strict=True))
         strides = {f"{name}_stride": buffer.stride for name, buffer in buffers.items()}
@@ -87,7 +87,9 @@ class Emitter:
             return window.convolution_launch(geometry, matrix, panels, step.epilogue, **fixed), arguments
         key = (matrix.format, step.epilogue, id(panels), matrix.shape.depth, tokens, id(step.scale), *strides.values())
         if key not in self._launches:
-            self._launches[key] = linear.product_launch(matrix.format, step.epilogue, panels, *key[3:5], **fixed)
+            self._launches[key] = linear.product_launch(
+                matrix.format, step.epilogue, panels, matrix.shape.depth, tokens, **fixed
+            )
         return self._launches[key], arguments
 
     def _panels(self, matrices: list[Any]) -> torch.Tensor:
@@ -101,8 +103,8 @@ class Emitter:
     def _channelwise(self, step: Channelwise) -> Emitted:
         assert step.window is not None
         (strides, arguments), geometry = self._weighing(step, step.weights), self._rows.geometry(step.window)
-        constants = step.out.dtype, step.how, step.out.width, step.epilogue
-        return window.channelwise_launch(geometry, *constants, scale=step.scale, **strides), arguments
+        out, fixed = step.out, strides | {"scale": step.scale}
+        return window.channelwise_launch(geometry, out.dtype, step.how, out.width, step.epilogue, **fixed), arguments
 
     def _unfold(self, step: Unfold) -> Emitted:
         assert step.x.whole is None
@@ -130,13 +132,13 @@ class Emitter:
         )
         queries, keys = (of_lengths(rows.sizes(grid)[:, 0].tolist()) for grid in (mask.queries, mask.keys))
         problem = Problem(
-            queries, keys, step.query.count, UNLIMITED, 0 if is_causal else UNLIMITED, torch.get_num_threads()
+            queries, keys, step.query.heads, UNLIMITED, 0 if is_causal else UNLIMITED, torch.get_num_threads()
         )
         fixed = pair_strides("bias", bias) | {"out_row": step.out.stride, "out_head": step.value.dim}
         for name, x in (("query", step.query), ("key", step.key), ("value", step.value)):
             fixed |= {f"{name}_row": x.buffer.stride, f"{name}_head": x.stride}
         del fixed["bias"]
-        scale, group = value_of(step.scale, rows.values), step.query.count // step.key.count
+        scale, group = value_of(step.scale, rows.values), step.query.heads // step.key.heads
         return attention.forward_launch(variant, problem, scale=scale, group=group, **fixed)
 
 

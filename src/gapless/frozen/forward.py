@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 
 from ..padded.outputs import padding_is_discarded
 from ..quiet import no_collection
+from ..ragged.trees import leaves
 from ..torch_private import (
     global_hooks,
     hooks_ever_added,
@@ -18,34 +21,51 @@ from ..torch_private import (
     is_any_autocast_enabled,
     is_observed,
     is_transformed,
+    never_compiled,
 )
 from .arena import Arena
 from .capture import capture
-from .graph import Misfit, Uncapturable
+from .graph import Misfit, Uncapturable, reason_for
 from .lowering import Shared
 from .moves import IdOutOfRange
 from .program import Program
-from .report import FreezeReport
+from .report import Captured, FreezeReport
 from .runner import Runner
 from .state import State
 from .trees import kind_of
 
 NO_TRAINING = "a frozen model is for inference only. Train the original model, and then freeze it again."
-_MOST_TRIES = 8  # captures of one kind of call
+_NO_GRADIENTS = (
+    "a frozen model has no gradients, but an input requires them. Call it under torch.no_grad(), detach the input, or "
+    "use the original model."
+)
+_MOST_PROGRAMS = 8  # for one kind of call
+_MOST_FAILURES = 2  # the first call may only have set something up
 _MOST_KINDS = 32
+_is_inside_eager = ContextVar("is_inside_eager", default=False)
 _capturing = threading.RLock()  # held during a capture, which changes the module's attributes for a while
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_capturing.acquire, after_in_parent=_capturing.release, after_in_child=_capturing.release
+    )
 
 
 class Context:
-    """What the modules of one frozen model share. `is_trusted(hook)` says whether a hook may run at capture only."""
+    """What the modules of one frozen model share.
 
-    def __init__(self, is_trusted: Callable[[Any], bool], report: FreezeReport | None = None) -> None:
-        self.is_trusted, self.report = is_trusted, report or FreezeReport()
+    `is_trusted(hook)` says whether a hook may run at capture only. `explain(module, args, kwargs)` gives the likely
+    cause of an error in a call, or None.
+    """
+
+    def __init__(
+        self, is_trusted: Callable[[Any], bool], explain: Callable[..., str | None], report: FreezeReport | None = None
+    ) -> None:
+        self.is_trusted, self.explain, self.report = is_trusted, explain, report or FreezeReport()
         self.arena, self.shared = Arena(), Shared()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved frozen model names this class. It captures anew."""
-        return Context, (self.is_trusted,)
+        return Context, (self.is_trusted, self.explain)
 
 
 class Kind:
@@ -53,7 +73,13 @@ class Kind:
 
     def __init__(self) -> None:
         self.runners: list[Runner] = []
-        self.tries, self.reason = 0, "its calls take too many different paths"
+        self.failures, self.reason = 0, "its calls take too many different paths"
+
+
+class FailedCapture(Uncapturable):
+    def __init__(self, kind: Kind, error: Exception) -> None:
+        super().__init__(reason_for(error))
+        self.kind = kind
 
 
 class FrozenForward:
@@ -64,7 +90,7 @@ class FrozenForward:
         self._own = own  # a `forward` that the module had as an attribute
         self._kinds: dict[Hashable, Kind] = {}
         self._state: State | None = None
-        self._hooks_seen, self._resets = -1, 0
+        self._hooks_seen, self._has_hooks, self._resets = -1, False, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FrozenForward, (self._module, self._name, self._context, self._captures, self._own)
@@ -79,40 +105,45 @@ class FrozenForward:
         if self._own:
             self._module.forward = self._own
 
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_observed():
+        if is_observed():
             return self.__wrapped__(*args, **kwargs)
         if self._module.training:
             raise RuntimeError(NO_TRAINING)
-        if not torch.is_grad_enabled():
-            return self._run(args, kwargs)
-        if any(isinstance(x, torch.Tensor) and x.requires_grad for x in (*args, *kwargs.values())):
-            raise RuntimeError(
-                "a frozen model has no gradients, but an input requires them. Call it under torch.no_grad(), detach "
-                "the input, or use the original model."
-            )
-        with torch.no_grad():
-            return self._run(args, kwargs)
+        try:
+            if not torch.is_grad_enabled():
+                return self._run(args, kwargs)
+            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves((args, kwargs))):
+                raise RuntimeError(_NO_GRADIENTS)
+            with torch.no_grad():
+                return self._run(args, kwargs)
+        except (IndexError, RuntimeError) as error:
+            if cause := self._context.explain(self._module, args, kwargs):
+                raise type(error)(cause) from error
+            raise
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._captures:
             return self.__wrapped__(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         try:
-            kind = self._kind(kind_of((args, kwargs), tensors))
-            return self._run_program(kind, args, kwargs, tensors)
+            output = self._run_program(self._kind(kind_of((args, kwargs), tensors)), args, kwargs, tensors)
         except IdOutOfRange as error:
-            raise IndexError(f"{error} Check that the tokenizer is the model's own.") from None
-        except Uncapturable as refusal:
-            reason, failure = str(refusal), refusal
+            raise IndexError(str(error)) from None
         except Exception as error:  # the module's own code has the right result, or the right error
-            reason, failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}", error
-        is_new = getattr(failure, "is_from_capture", False)
-        del failure
-        output = self.__wrapped__(*args, **kwargs)
-        if is_new:  # only now, since bad input says nothing of its kind
-            kind.tries, kind.reason = kind.tries + _MOST_TRIES // 2, reason
-        self._context.report.note_eager(self._name, reason)
+            reason, failed = reason_for(error), error.kind if isinstance(error, FailedCapture) else None
+        else:
+            self._context.report.program_calls += 1
+            return output
+        outside = _is_inside_eager.set(True)
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        finally:
+            _is_inside_eager.reset(outside)
+        if failed:  # only now, since bad input says nothing of its kind
+            failed.failures, failed.reason = failed.failures + 1, reason
+        self._context.report.eager_calls[self._name, reason] += 1
         return output
 
     def _kind(self, key: Hashable) -> Kind:
@@ -121,6 +152,8 @@ class FrozenForward:
         if self._state is None or self._hooks_seen != hooks_ever_added() or not self._state.is_unchanged():
             with _capturing:
                 self._look_again()
+        if self._has_hooks and _is_inside_eager.get():  # they may collect outputs for the module around this one
+            raise Uncapturable("a module inside it has a hook")
         key = key, torch.get_default_dtype()
         if key not in self._kinds and len(self._kinds) >= _MOST_KINDS:
             raise Uncapturable("it is called with too many different settings")
@@ -136,50 +169,38 @@ class FrozenForward:
             raise Uncapturable("a module inside it is in training mode")
         if self._state is None or not self._state.is_unchanged():
             self._resets += 1
-            if self._resets > _MOST_TRIES:
+            if self._resets > _MOST_PROGRAMS:
                 raise Uncapturable("its attributes keep changing")
+            if self._state is not None:
+                self._context.shared.clear()  # it may derive from a buffer that has changed
             self._kinds, self._state = {}, State(self._module)
-        self._hooks_seen = seen
+        self._hooks_seen, self._has_hooks = seen, bool(hooks)
 
     def _run_program(self, kind: Kind, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
         runners = kind.runners
         for runner in runners:
             try:
-                return self._finish(runner, tensors)
+                return runner(tensors, padding_is_discarded.get())
             except Misfit:
                 continue
-        if kind.tries >= _MOST_TRIES:
+        if len(runners) >= _MOST_PROGRAMS or kind.failures >= _MOST_FAILURES:
             raise Uncapturable(kind.reason)
         with _capturing:
             if kind.runners is runners:  # or else another thread has captured meanwhile
                 try:
-                    runner = self._capture(args, kwargs, tensors)
-                    kind.runners, kind.tries = [*runners, runner], kind.tries + 1
-                    return self._finish(runner, tensors)
+                    kind.runners = [*runners, self._capture(args, kwargs, tensors)]
+                    return kind.runners[-1](tensors, padding_is_discarded.get())
+                except IdOutOfRange:
+                    raise
                 except Exception as error:
-                    refusal: Any = (
-                        Uncapturable("the captured program doesn't fit") if isinstance(error, Misfit) else error
-                    )
-                    refusal.is_from_capture = True
-                    raise refusal from None
+                    raise FailedCapture(kind, error) from error
         return self._run_program(kind, args, kwargs, tensors)
-
-    def _finish(self, runner: Runner, tensors: list[torch.Tensor]) -> Any:
-        output = runner(tensors, padding_is_discarded.get())
-        self._context.report.program_calls += 1
-        return output
 
     def _capture(self, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Runner:
         if not tensors:
             raise Uncapturable("it is called with no tensor")
-        state = State(self._module)
-        try:
-            captured = capture(self.__wrapped__, args, kwargs, tensors)
-        finally:
-            has_changed = state.put_back()
-        if has_changed:
-            raise Uncapturable("a call changes its attributes")
+        captured = capture(self._module, self.__wrapped__, args, kwargs, tensors)
         with no_collection(), torch.inference_mode():
             program = Program(captured, tensors, self._context.shared)
-        self._context.report.note_program(self._name, program.kernel_count(), program.torch_calls())
+        self._context.report.programs.append(Captured(self._name, program.kernel_count(), dict(program.torch_calls())))
         return Runner(program, self._context.arena)

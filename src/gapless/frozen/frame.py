@@ -13,11 +13,18 @@ from .graph import Node
 from .lowering import Lowering
 from .sizes import Size, are_equal, is_symbolic
 from .steps import Pick, Read, RowIndex
-from .views import Axis, Columns, Dim, View, contiguous_strides, merged, regrouped, run_of
+from .views import Axis, Buffer, Columns, Dim, View, contiguous_strides, merged, regrouped, run_of
 
 
 class Unaligned(Exception):
     """An operand can't be read row by row with the others."""
+
+
+def table_read(table: torch.Tensor, ids: Buffer) -> Formula:
+    """The rows of an embedding, for ids that have been checked."""
+    return Formula(
+        "read", (), Read(Buffer((len(table),), table.size(1), table.dtype, table.contiguous()), 0, (1,), ids)
+    )
 
 
 class Frame:
@@ -59,7 +66,23 @@ class Frame:
             if isinstance(x, complex):
                 raise Unaligned
             return Formula("number", (), float(x))
-        return self.read_view(self._low.views.get(x) or self._imported(x))
+        if x in self._low.views:
+            return self.read_view(self._low.views[x])
+        if x.name == "embedding" and x.dtype in DTYPES and (formula := self._looked_up(x, *x.args[:2])):
+            return formula
+        return self.read_view(self._imported(x, x.shape))
+
+    def _looked_up(self, node: Node, weight: Node, ids: Node) -> Formula | None:
+        """An embedding of positions is read from its table, which saves a copy for each item."""
+        table = self._low.constant(weight)
+        if (
+            table is None
+            or not self.space
+            or self._places != [(len(self.dims) - 1, 0)]
+            or self.shape != node.shape[-1:]
+        ):
+            return None
+        return table_read(table, self._imported(ids, (*ids.shape, 1), len(table)).buffer)
 
     def read_view(self, view: View) -> Formula:
         if view.buffer.dtype not in DTYPES:
@@ -83,16 +106,19 @@ class Frame:
         read = Read(view.buffer, view.offset, tuple(strides.values()) or (0,), None if is_same or not picks else index)
         return Formula("read", (), read)
 
-    def _imported(self, node: Node) -> View:
-        """With a dim for each factor. It gets a row for each of the frame's, each item's, or just one."""
-        shape = (1,) * (len(self.dims) - len(node.shape)) + node.shape
+    def _imported(self, node: Node, shape: Sequence[Size], limit: int | None = None) -> View:
+        """With a dim for each factor. It gets a row for each of the frame's, each item's, or just one.
+
+        With a `limit`, it holds ids, and always gets the frame's rows.
+        """
+        shape = (1,) * (len(self.dims) - len(shape)) + tuple(shape)
         if node.dtype.is_complex or not all(n == 1 or are_equal(n, m) for n, m in zip(shape, self._shape, strict=True)):
             raise Unaligned
         factors = [(d, factor) for d, dim in enumerate(self.dims) for factor in dim]
         sizes = [1 if shape[d] == 1 else factor.size for d, factor in factors]
         axes = sorted((factor.number, n) for n, (_, factor) in enumerate(factors) if isinstance(factor, Axis))
         rows = [n for _, n in axes]
-        if all(sizes[n] == 1 for n in rows[1:]):
+        if limit is None and all(sizes[n] == 1 for n in rows[1:]):
             rows = rows[:1]
             full = sizes
         else:
@@ -102,7 +128,7 @@ class Frame:
             key=lambda n: self._places.index((factors[n][0], n - [d for d, _ in factors].index(factors[n][0])))
         )
         dtype = node.dtype if node.dtype in DTYPES else torch.float32
-        view = self._low.imported(node, sizes, full, rows, columns, dtype)
+        view = self._low.imported(node, sizes, full, rows, columns, dtype if limit is None else torch.int64, limit)
         dims = [tuple(view.factors([n for n, (d, _) in enumerate(factors) if d == dim])) for dim in range(len(shape))]
         return View(view.buffer, tuple(dims))
 

@@ -248,6 +248,8 @@ def _vector(formula: Formula, step: Map) -> torch.Tensor | None:
         found = torch.full((step.out.width,), formula.value, dtype=torch.float32)
     elif formula.op == "read" and formula.value.buffer.constant is not None and formula.value.index is None:
         constant = formula.value.buffer.constant
+        if formula.value.offset:
+            return None
         found = constant.as_strided(step.shape, formula.value.strides, constant.storage_offset()).float().flatten()
     else:
         return None

@@ -20,6 +20,16 @@ class Misfit(Exception):
     """A program doesn't fit a call after all."""
 
 
+def reason_for(error: Exception) -> str:
+    if isinstance(error, Uncapturable):
+        return str(error)
+    if isinstance(error, Misfit):
+        return "the captured program doesn't fit all the items"
+    if type(error).__name__ == "DynamicOutputShapeException":
+        return f"the shape that {error} gives depends on the values"
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), ''):.200}"
+
+
 @dataclass(eq=False)
 class Node:
     """A call of an ATen op or of a Python function. With no op, it is a `constant` or the input of that `number`."""

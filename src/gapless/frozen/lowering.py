@@ -151,6 +151,7 @@ class Lowering:
 def _structure(node: Node) -> Hashable:
     """The same for a constant that two captures compute in the same way."""
     if node.op is None:
-        return id(node.constant)
+        x = node.constant
+        return id(x) if isinstance(x, FrozenWeight) else (x.data_ptr(), x.dtype, x.shape, x.stride())
     arguments = mapped(lambda x: _structure(x) if isinstance(x, Node) else x, (node.args, list(node.kwargs.items())))
     return node.op, key_of(arguments)

@@ -87,7 +87,7 @@ def sight_of(rows: Rows, mask: Mask, bias: torch.Tensor | None) -> Sight:
         clear = (bias if bias.dtype == torch.bool else bias == 0)[:, 0].numpy()
         if not (pairs & ~clear).any():
             return Sight(None, False)
-        earlier = np.tri(*pairs.shape[1:], dtype=bool)
+        earlier = np.tri(*pairs.shape[1:], dtype=np.bool_)
         hidden = ~clear if bias.dtype == torch.bool else (bias <= _HIDDEN)[:, 0].numpy()
         if not (pairs & ~np.where(earlier, clear, hidden)).any():
             return Sight(None, True)

@@ -30,7 +30,7 @@ def importer(step: Import, rows: Rows) -> Callable[[torch.Tensor], torch.Tensor]
             batch = x._form.batch_dim
             x = torch.cat([item.unsqueeze(batch).permute(step.order).reshape(size) for item in x.unbind(batch)])
         elif isinstance(x, RaggedTensor):
-            x = stored(x)
+            x = stored(x.detach())  # any op brings a copied view up to date
         elif is_moved:
             x = x.reshape(shape).expand(full).permute(step.order)
         if limit is not None:

@@ -15,8 +15,8 @@ from ..padded.values import Packed, from_rows, unpacked
 from .binding import Binding, Results
 from .graph import Node
 from .moves import as_ragged, exporter, in_memory_order, row_values
-from .program import axis_dims
 from .sizes import value_of
+from .views import axis_dims
 
 Complete = Callable[[], list[Any]]  # gives all the outputs, with their padding
 Make = Callable[[Results, Complete | None], Any]

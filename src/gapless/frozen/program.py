@@ -13,14 +13,15 @@ from ..ragged.form import BATCH
 from . import rules  # noqa: F401  (registers them)
 from .arena import Plan
 from .capture import Capture
-from .fuse import fuse, written_by
+from .fuse import fuse
 from .graph import Node, Uncapturable, in_order
+from .itemwise import Itemwise
 from .lowering import Lowering, Shared
 from .rewrite import simplify
 from .rows import Rows
-from .sizes import is_symbolic, symbols_of
-from .steps import Attention, Call, Export, Import, Kernel, Map, Mask, RowIndex, Step, Unfold, Weighing
-from .views import Axis, Buffer, Space, View, new_view
+from .sizes import is_symbolic
+from .steps import Attention, Call, Export, Import, Kernel, Map, Mask, Step, Unfold, Weighing
+from .views import Buffer, Space, axis_dims, new_view
 
 
 class Program:
@@ -67,7 +68,10 @@ class Program:
         self.imported = {*imported, *(step.out for step in self.early_imports)}
         self.packable = set[Space]() if self.ragged else self._packable()
         if self.ragged:
-            self._require_itemwise(graph.nodes, wanted)
+            check = Itemwise(self.ragged, self.signature.batch, self.sources)
+            check.nodes(graph.nodes, wanted, self.early_nodes)
+            check.steps([*self.steps, *self.early_imports])
+            check.outputs(self.leaves, self.views)
         elsewhere = {*self.outside, *self.imported}
         self.plan = Plan(self.steps, elsewhere, Rows([graph.hints]).bytes_of)
         self.stages = self._stages()
@@ -126,64 +130,6 @@ class Program:
                 spaces -= {step.mask.queries.space, step.mask.keys.space, step.mask.bias.space}
         return spaces - {view.buffer.space for view in self.views.values() if axis_dims(view) is None}
 
-    def _require_itemwise(self, nodes: list[Node], early: list[Node]) -> None:
-        """A ragged call has no padded tensors, so all that has a ragged size must be a kernel's or each item's own."""
-        batch, rows = self.signature.batch, Rows([{}], self.ragged)
-
-        def refuse(what: str) -> None:
-            raise Uncapturable(f"{what} has no kernel for a ragged batch")
-
-        if any(self.sources[self.inputs[number]].is_late for number in self.mask_inputs):
-            refuse("a mask")
-        for step in [*self.steps, *self.early_imports]:
-            made = written_by(step)
-            if isinstance(made, Buffer) and rows.is_ragged(made.space) and made.space[0] != batch:
-                refuse("a tensor whose batch dim is not its outermost")
-            if isinstance(step, Call) and rows.is_ragged(
-                [*step.node.leaves(), *(n for x in step.reads() for n in x.shape)]
-            ):  # type: ignore[union-attr]
-                refuse(step.node.name)
-            if isinstance(step, Export) and rows.is_ragged(step.view.buffer.space):
-                refuse(
-                    next(
-                        (x.node.name for x in self.steps if isinstance(x, Call) and step.node in x.reads()), "a reshape"
-                    )
-                )
-            if any(
-                rows.is_ragged(grid.space) and (grid.items != batch or rows.is_ragged([getattr(step, "scale", None)]))
-                for grid in _grids(step)
-            ):
-                refuse("an op along some of an item's dims")
-            for index in [x.index for x in step.formula.reads()] if isinstance(step, Map) else []:
-                if not isinstance(index, RowIndex) or not rows.is_ragged(index.source):
-                    continue
-                if index.picks[0] != (0, 0, 1) or index.target[:1] != (batch,):
-                    refuse("a slice of the items")
-        for node in nodes:
-            if node.name in ("slice", "narrow") and rows.is_ragged([node.args[0].shape[node.args[1]]]):
-                if not rows.is_ragged([node.shape[node.args[1]]]):  # eagerly, that dim stays ragged
-                    refuse("a slice of a fixed length")
-        for node in in_order(early):
-            sizes = [x for x in node.leaves() if is_symbolic(x)]
-            is_each_items = not self.ragged.isdisjoint(self.sources[node].symbols)
-            if is_each_items and (node in self.early_nodes or self.sources[node].inputs):
-                refuse(node.name)
-            if any(rows.is_ragged([size]) and batch.name in symbols_of([size]) for size in sizes):
-                refuse("the number of all positions")
-        for leaf in self.leaves:
-            if isinstance(leaf, Node) and rows.is_ragged(leaf.shape) and axis_dims(self.views.get(leaf)) is None:
-                refuse("an output's reshape")
-            if rows.is_ragged([leaf]):
-                refuse("a size as an output")
-
-
-def _grids(step: Step) -> list[Any]:
-    if isinstance(step, Attention):
-        return [step.mask.queries, step.mask.keys]
-    if isinstance(step, Map) and step.pool:
-        return [step.pool[1]]
-    return list(step.window[:2]) if isinstance(step, Weighing | Unfold) and step.window else []
-
 
 def _start_ragged(low: Lowering, node: Node, kinds: tuple[int, ...]) -> None:
     """A ragged input's values are rows already. A ragged dim whose size an op fixes, as of colours, becomes columns."""
@@ -196,11 +142,3 @@ def _start_ragged(low: Lowering, node: Node, kinds: tuple[int, ...]) -> None:
     view = low.views[node] = new_view(node.shape, rows, columns, node.dtype)
     low.sources[node] = low.sources[node]._replace(is_late=True)
     low.steps.append(Import(node, view.buffer, (), (), (*rows, *columns) if fixed else ()))
-
-
-def axis_dims(view: View | None) -> list[int] | None:
-    """The dim of each axis; None unless each has one to itself."""
-    if view is None:
-        return None
-    found = {dim[0].number: n for n, dim in enumerate(view.dims) if len(dim) == 1 and isinstance(dim[0], Axis)}
-    return [found[number] for number in sorted(found)] if len(found) == len(view.buffer.space) else None

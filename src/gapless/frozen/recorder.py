@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..ragged.trees import mapped
-from ..torch_private import SymbolicTensors, TorchDispatchMode, outside_dispatch_modes, schema_of, storage_id, written_arguments
-from .graph import Node, Uncapturable, on_copy, part, require, write_through
+from ..torch_private import (
+    SymbolicTensors,
+    TorchDispatchMode,
+    outside_dispatch_modes,
+    schema_of,
+    storage_id,
+    written_arguments,
+)
+from .graph import Node, Uncapturable, on_copy, part, reason_for, require, write_through
+from .weights import FrozenWeight
 
 aten = torch.ops.aten
 _READS_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
@@ -56,7 +65,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.nodes: list[Node] = []
         self.checks: list[Node] = []
-        self.failure: Exception | None = None  # the model's own code may catch it
+        self.failure: str | None = None  # the model's own code may catch it
         self._traced: dict[int, Traced] = {}
         self._evaluate = evaluate
 
@@ -69,11 +78,16 @@ class Recorder(TorchDispatchMode):
         """Anything but a tensor stays as it is."""
         return self._trace(x).nodes(self._add)[-1] if isinstance(x, torch.Tensor) else x
 
+    def forget_tensors(self) -> list[tuple[Callable[[], Any], Node]]:
+        """Gives a weak reference to each tensor with no data, and its node."""
+        traced, self._traced = self._traced.values(), {}
+        return [(weakref.ref(x.fake), x.nodes(lambda node: node)[-1]) for x in traced if x.tensor is x.fake]
+
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         try:
             return self._record(op, args, kwargs or {})
         except Exception as error:
-            self.failure = self.failure or error
+            self.failure = self.failure or reason_for(error)
             raise
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -139,9 +153,9 @@ class Recorder(TorchDispatchMode):
             x, dim, start = self.node_of(args[0]), args[-1] % args[0].dim(), 0
             for n, result in enumerate(results):
                 if name == "unbind":
-                    view, rest = aten.select.int, (dim, n)
+                    view, rest = aten.select.int, [dim, n]
                 else:
-                    view, rest = aten.slice.Tensor, (dim, start, start + result.size(dim), 1)
+                    view, rest = aten.slice.Tensor, [dim, start, start + result.size(dim), 1]
                     start = rest[2]
                 self._note(result, self._add(Node(view, (x, *rest), {}, tuple(result.shape), result.dtype)), args, name)
             return results
@@ -194,7 +208,9 @@ class Recorder(TorchDispatchMode):
                 raise Uncapturable("it makes a tensor in a way that torch's dispatcher doesn't show")
             if not x.is_cpu or x.layout != torch.strided:
                 raise Uncapturable("it uses a tensor that is not a strided one on the CPU")
-            node = self._add(Node(None, shape=tuple(x.shape), dtype=x.dtype, constant=x))
+            with outside_dispatch_modes():  # an alias keeps the memory, even if `x.data` is replaced
+                constant = x if isinstance(x, FrozenWeight) else x.detach()
+            node = self._add(Node(None, shape=tuple(x.shape), dtype=x.dtype, constant=constant))
             self._traced[id(x)] = Traced(
                 x, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype), Memory(node, True), []
             )
@@ -206,9 +222,11 @@ class Recorder(TorchDispatchMode):
 
 
 def _on_fakes(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """torch's pooling along one dim would fix the sizes, so its result's shape comes from that along two."""
+    if name == "_grouped_mm" and (args[0].dim(), args[1].dim()) == (2, 3):  # torch knows its shape only for bf16
+        return args[0].new_empty((args[0].size(0), args[1].size(2)), dtype=args[4] or args[0].dtype)
     if name not in _NEUTRAL_SETTINGS:
         return SymbolicTensors.call(op, args, kwargs)
+    # Pooling along one dim would fix the sizes, so its shape comes from that along two.
     settings = [[n, *given] if given else given for n, given in zip(_NEUTRAL_SETTINGS[name], args[1:], strict=False)]
     planar = getattr(aten, name.replace("1d", "2d")).default
     return SymbolicTensors.call(planar, (args[0].unsqueeze(-2), *settings, *args[1 + len(settings) :]), {}).squeeze(-2)

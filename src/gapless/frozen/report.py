@@ -27,12 +27,6 @@ class FreezeReport:
     program_calls: int = 0
     eager_calls: Counter[tuple[str, str]] = field(default_factory=Counter)
 
-    def note_program(self, module: str, kernels: int, torch_ops: Counter[str]) -> None:
-        self.programs.append(Captured(module, kernels, dict(torch_ops)))
-
-    def note_eager(self, module: str, reason: str) -> None:
-        self.eager_calls[module, reason] += 1
-
     def __str__(self) -> str:
         """Modules whose names differ only in their numbers share a line."""
         lines = []

@@ -1,6 +1,5 @@
 """Simplifies a graph: shares equal nodes, drops unused ones, and finds attention that is spelled out."""
 
-import math
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -11,6 +10,7 @@ from .graph import Graph, Node, in_order
 from .sizes import are_equal
 
 aten = torch.ops.aten
+_ABSORBING = -1e9  # adding a score to this or less is the same as putting it in the score's place
 
 
 def simplify(graph: Graph) -> dict[Node, Node]:
@@ -52,7 +52,8 @@ def key_of(x: Any) -> Hashable:
     """Tells apart 1, 1.0 and True, and 0.0 and -0.0."""
     if isinstance(x, list | tuple):
         return tuple(map(key_of, x))
-    return type(x), x.hex() if type(x) is float else x
+    kind: Any = type(x)
+    return kind, x.hex() if type(x) is float else x
 
 
 def _changes_nothing(node: Node) -> bool:
@@ -80,12 +81,16 @@ def _fuse_attention(node: Node, users: Counter[Node]) -> None:
     if len(weights.shape) != rank or weights.args[1] % rank != rank - 1:
         return
     scores, scale, biases = weights.args[0], 1.0, []
-    while scores.name not in ("matmul", "bmm"):
+    while scores.name not in ("matmul", "bmm", "baddbmm"):
         if users[scores] > 1 or (step := _undo(scores, scale)) is None:
             return
         scores, scale, bias = step
         biases += [] if bias is None else [bias]
-    query, key = scores.args
+    if scores.name == "baddbmm":
+        if scale != 1 or scores.kwargs.get("beta", 1) != 1 or type(scores.kwargs.get("alpha", 1)) not in (int, float):
+            return
+        scale, biases = scores.kwargs.get("alpha", 1), [*biases, scores.args[0]]
+    query, key = scores.args[-2:]
     operands = query, key, value
     if users[scores] > 1 or not _have_one_shape(scores, weights) or any(x.dtype != node.dtype for x in operands):
         return
@@ -115,20 +120,20 @@ def _undo(scores: Node, scale: float) -> tuple[Node, float, Node | None] | None:
         return None
     if not _have_one_shape(before, scores) or scores.kwargs:
         return None
-    other = scores.args[1] if len(scores.args) > 1 else None
+    other: Any = scores.args[1] if len(scores.args) > 1 else None
     if scores.name == "to":
         return before, scale, None
     if scores.name in ("mul", "div") and type(other) in (int, float) and other > 0:
         return before, scale * other if scores.name == "mul" else scale / other, None
     if scores.name == "add" and isinstance(other, Node) and other.dtype.is_floating_point and scale == 1:
         return before, scale, other
-    if scores.name == "masked_fill" and scores.args[2] == -math.inf:
-        return before, scale, Node(_hiding, (other, scores.dtype), {}, other.shape, scores.dtype)
+    if scores.name == "masked_fill" and scale == 1 and type(fill := scores.args[2]) is float and fill <= _ABSORBING:
+        return before, scale, Node(_hiding, (other, fill, scores.dtype), {}, scores.args[1].shape, scores.dtype)
     return None
 
 
-def _hiding(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -math.inf)
+def _hiding(hidden: torch.Tensor, fill: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, fill)
 
 
 def _sum(a: Node, b: Node) -> Node:

@@ -11,10 +11,10 @@ import torch
 from ..ragged import RaggedTensor
 from .arena import Arena
 from .binding import Binding, bind
-from .capture import shape_of
 from .graph import Misfit
 from .outputs import Make, output_makers
 from .program import Program
+from .signature import shape_of
 
 _MOST_BINDINGS = 256
 _MOST_BYTES = 16 << 20  # that they hold together

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..torch_private import tables_of
+from ..torch_private import tables_of, version_of
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _UNREAD = _OF_EVERY_MODULE - {"training"}  # the tables among them are watched on their own
@@ -15,7 +16,7 @@ _MISSING = object()
 
 
 class State:
-    """Those of a module and all within it, their lists, dicts and sets, and the attributes of objects such as a config."""
+    """Those of a module and all within it, with what their lists, dicts and objects such as a config hold."""
 
     def __init__(self, model: nn.Module) -> None:
         watched, hooks = {}, {}
@@ -34,11 +35,14 @@ class State:
         entries = [(table, key) for table in self._tables for key in table if key not in _UNREAD]
         self._owners, self._keys = [table for table, _ in entries], [key for _, key in entries]
         self._values = [table[key] for table, key in entries]
+        self._tensors = [x for x in self._values if isinstance(x, torch.Tensor) and not x.is_inference()]
+        self._versions = list(map(version_of, self._tensors))
 
     def is_unchanged(self) -> bool:
         """It runs in each call, after the weights have flushed the caches, so it reads as little as it can."""
         try:
             is_same = list(map(dict.get, self._owners, self._keys)) == self._values
+            is_same = is_same and list(map(version_of, self._tensors)) == self._versions
             return is_same and list(map(len, self._tables)) == self._sizes and self._others == self._other_copies
         except (RuntimeError, ValueError):  # a tensor or an array was replaced
             return False

@@ -160,7 +160,7 @@ class Heads(NamedTuple):
 
     buffer: Buffer
     offset: int
-    count: int
+    heads: int
     stride: int
     dim: int
 

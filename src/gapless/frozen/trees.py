@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import types
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -24,7 +24,7 @@ _SHARED = (*_SIMPLE, float, complex, enum.Enum, type, types.FunctionType, types.
 
 def kind_of(x: Any, tensors: list[torch.Tensor]) -> Hashable:
     """All of an argument but its tensors' sizes and values. Those tensors are added to the list."""
-    kind = type(x)
+    kind: Any = type(x)
     if kind in PLAIN or kind is RaggedTensor:
         if not x.is_cpu or x.layout is not torch.strided or x.is_nested:
             raise Uncapturable("an input is not a strided tensor on the CPU")
@@ -80,24 +80,27 @@ def builder_of(x: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Build
         return lambda new: make([build(new) for build in parts])
     if kind in (set, frozenset) and all(isinstance(value, _SHARED) for value in x):
         return lambda new: copy.copy(x)
-    base = next((base for base in (OrderedDict, dict, object) if isinstance(x, base)), object)
-    is_plain = all(
-        (each.__module__ != "builtins" and not vars(each).get("__slots__")) or each in (dict, object)
-        for each in kind.__mro__
-    )
-    if kind is not dict and not (
-        is_plain and hasattr(x, "__dict__") and kind.__new__ in (dict.__new__, object.__new__)
-    ):
+    if kind is defaultdict:
+        values, factory = dict(zip(x, builders(x.values()), strict=True)), x.default_factory
+        return lambda new: defaultdict(factory, {key: build(new) for key, build in values.items()})
+    base: Any = next((base for base in (OrderedDict, dict, object) if isinstance(x, base)), object)
+    if kind is not dict and not (hasattr(x, "__dict__") and _has_no_other_state(kind)):
         raise Uncapturable(f"it returns a {kind.__name__}")
-    items = dict(zip(x, builders(base.values(x)), strict=True)) if base is not object else {}  # type: ignore[attr-defined]
+    items = dict(zip(x, builders(base.values(x)), strict=True)) if base is not object else {}
     attributes = {} if kind is dict else dict(zip(vars(x), builders(vars(x).values()), strict=True))
 
     def build_object(new: Sequence[Any]) -> Any:
         made = kind.__new__(kind)
         for key, build in items.items():
-            base.__setitem__(made, key, build(new))  # type: ignore[attr-defined]
+            base.__setitem__(made, key, build(new))
         for name, build in attributes.items():
             vars(made)[name] = build(new)
         return made
 
     return build_object
+
+
+def _has_no_other_state(kind: Any) -> bool:
+    """Than its items, if it is a dict, and its `__dict__`."""
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return not has_slots and kind.__new__ in (dict.__new__, object.__new__)

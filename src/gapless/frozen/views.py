@@ -126,3 +126,11 @@ def regrouped(factors: Sequence[Factor], shape: Sequence[Size], hints: Values) -
             return None
         dims.append(tuple(dim))
     return None if waiting else tuple(dims)
+
+
+def axis_dims(view: View | None) -> list[int] | None:
+    """The dim of each axis; None unless each has one to itself."""
+    if view is None:
+        return None
+    found = {dim[0].number: n for n, dim in enumerate(view.dims) if len(dim) == 1 and isinstance(dim[0], Axis)}
+    return [found[number] for number in sorted(found)] if len(found) == len(view.buffer.space) else None

@@ -14,6 +14,10 @@ from ..kernels.linear import Shape, Weights
 from ..kernels.memory import new_result
 from ..torch_private import as_plain_tensors, is_plain_inference, tree_map_only, without_storage, written_arguments
 
+FIXED = (
+    "a frozen model's weights can't change. Change the original model, and freeze it again. If the model changes "
+    "them itself in its first call, pass `example` to gapless.freeze."
+)
 _SLAB_BYTES = 32 << 20
 _ALIGNMENT = 64
 
@@ -40,7 +44,7 @@ Matrix = Weights | Sparse
 
 
 class Slabs:
-    """Hands out pieces of large blocks. Those get huge pages, within which a prefetch never waits for the page table."""
+    """Hands out pieces of large blocks. Those get huge pages, so that prefetches seldom wait for the page table."""
 
     def __init__(self, total: int) -> None:
         self._left, self._free = total, torch.empty(0, dtype=torch.uint8)
@@ -86,6 +90,25 @@ def frozen_weight(
     return made
 
 
+class FrozenParameter(torch.nn.Parameter):
+    """Any other parameter. Programs hold values that derive from it, so torch must count even a write to its `data`.
+
+    A saved frozen model names this class.
+    """
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        _DATA.__set__(self, new)
+        torch.autograd.graph.increment_version(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return FrozenParameter, (self.detach(), False)
+
+
 class FrozenWeight(torch.Tensor):
     """It has the stock shape and no memory. Products with it run our kernels, and other ops see a temporary copy."""
 
@@ -109,9 +132,6 @@ class FrozenWeight(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> FrozenWeight:
         return self
 
-    def __repr__(self, **_: Any) -> str:
-        return f"FrozenWeight({self.whole()!r})"
-
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -119,6 +139,10 @@ class FrozenWeight(torch.Tensor):
             result = _multiply(args[0], args[1], args[2] if args[2:] else None, False)
         elif op is torch.addmm and not kwargs and len(args) == 3:
             result = _multiply(args[1], args[2], args[0], True)
+        elif op in (torch.Tensor.detach, _DATA.__get__):
+            result = args[0]
+        elif op == _DATA.__set__:
+            raise RuntimeError(FIXED)
         elif op in _READING_MEMORY:
             result = op(args[0].whole(), *args[1:], **kwargs)
         else:
@@ -134,15 +158,17 @@ class FrozenWeight(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if any(isinstance(x, cls) for x in written_arguments(op, args, kwargs)):
-            raise RuntimeError("a frozen model's weights can't change. Change the original model, and freeze it again.")
+            raise RuntimeError(FIXED)
         return op(*tree_map_only(cls, cls.whole, args), **tree_map_only(cls, cls.whole, kwargs))
 
 
-_READING_MEMORY = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+_DATA: Any = torch.Tensor.data
+_READING_MEMORY = (torch.Tensor.__repr__, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
 
 def _multiply(x: Any, weight: Any, bias: Any, is_transposed: bool) -> torch.Tensor | None:
     """None for what torch must handle, or refuse."""
+    bias = bias.detach() if type(bias) is FrozenParameter else bias
     if type(weight) is not FrozenWeight or weight.is_transposed != is_transposed or not is_plain_inference(x, bias):
         return None
     matrix = weight.matrix

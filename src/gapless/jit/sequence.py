@@ -12,6 +12,7 @@ from .builder import CACHE_LINE, HEADER, SCRATCH, Builder, round_up
 from .kernel import Launch, kernel, team_for
 
 _WORD = 8
+_WalkBlock = ctypes.c_int64 * (len(HEADER) + 4)  # the arguments of `walk`
 
 
 class Place(NamedTuple):
@@ -66,8 +67,6 @@ class LaunchSequence:
             for (launch, _), at in zip(self._launches, self._table[1::2].tolist(), strict=True):
                 threads.run(launch.code.entry, start + _WORD * at, team)
             return
-        arguments = self._table.ctypes.data, len(self._launches), start, barrier if team > 1 else 0
-        threads.run(walk().entry, _WalkBlock(*[0] * len(HEADER), *arguments), team)
-
-
-_WalkBlock = ctypes.c_int64 * (len(HEADER) + 4)
+        block = _WalkBlock()
+        block[len(HEADER) :] = [self._table.ctypes.data, len(self._launches), start, (team > 1 and barrier) or 0]
+        threads.run(walk().entry, block, team)

@@ -21,7 +21,7 @@ def attend(
     key: Node,
     value: Node,
     bias: Node | None,
-    _: float,
+    _dropout: float,
     is_causal: bool,
     scale: Size = None,
     enable_gqa: bool = False,
@@ -33,8 +33,8 @@ def attend(
     if found[0] is None or found[1] is None or found[2] is None:
         return None
     (q, queries, view), (k, keys, _), (v, values, _) = found[0], found[1], found[2]
-    is_alike = keys == values and are_equal(queries.items, keys.items) and k.count == v.count and not q.count % k.count
-    if not is_alike or not are_equal(queries.items * q.count, math.prod(node.shape[:-2])):
+    is_alike = keys == values and are_equal(queries.items, keys.items) and k.heads == v.heads and not q.heads % k.heads
+    if not is_alike or not are_equal(queries.items * q.heads, math.prod(node.shape[:-2])):
         return None
     if not (enable_gqa and rank == 4) and not all(map(are_equal, key.shape[:-2], query.shape[:-2])):
         return None
@@ -43,18 +43,18 @@ def attend(
     if bias is not None:
         shape = (1,) * (rank - len(bias.shape)) + bias.shape
         if rank == 3:
-            shape = (*((1, 1) if shape[0] == 1 else (queries.items, q.count)), *shape[1:])
-        elif not are_equal(node.shape[1], q.count):
+            shape = (*((1, 1) if shape[0] == 1 else (queries.items, q.heads)), *shape[1:])
+        elif not are_equal(node.shape[1], q.heads):
             return None
         if low.sources[bias].is_late:
-            if bias.dtype == torch.bool:
+            if bias.dtype == torch.bool or node.name == "spelled_out_attention":  # see `Mask.needs_a_key`
                 return None
             given = low.imported(bias, shape, shape, range(4), [], torch.float32).buffer
     mask = Mask(queries, keys, given, shape, is_causal, node.name == "spelled_out_attention")
-    out, stats = Buffer(queries.space, q.count * v.dim, node.dtype), Buffer(queries.space, 2 * q.count, torch.float32)
+    out, stats = Buffer(queries.space, q.heads * v.dim, node.dtype), Buffer(queries.space, 2 * q.heads, torch.float32)
     low.steps.append(Attention(out, q, k, v, mask, 1 / math.sqrt(q.dim) if scale is None else scale, stats))
     axes = [x for x in view.factors(range(rank - 2)) if isinstance(x, Axis)]
-    factors = [*axes, *run_of(q.count, v.dim), *view.dims[-2], *run_of(v.dim)]
+    factors = [*axes, *run_of(q.heads, v.dim), *view.dims[-2], *run_of(v.dim)]
     dims = regrouped(factors, node.shape, low.hints)
     return None if dims is None else View(out, dims)
 

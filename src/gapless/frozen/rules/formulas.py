@@ -9,13 +9,14 @@ import torch
 
 from ...kernels.linear import DTYPES
 from ...kernels.rowwise import Formula, apply
-from ..frame import Frame, Unaligned
+from ..frame import Frame, Unaligned, table_read
 from ..graph import Node
 from ..lowering import RULES, Lowering, Rule, rule
 from ..steps import Import, Read
 from ..views import Buffer, View, run_of
 
 Operand = Formula | float
+_MOST_PARTS = 8  # of a concatenation: each has a loop of its own
 
 
 def formula_rule(names: str) -> Callable[[Rule], Rule]:
@@ -83,6 +84,7 @@ POINTWISE: dict[str, Callable[..., Formula]] = {
     "add": lambda a, b, *rest, alpha=1: apply("add", a, _scaled(b, rest[0].value if rest else alpha)),
     "sub": lambda a, b, *rest, alpha=1: apply("sub", a, _scaled(b, rest[0].value if rest else alpha)),
     "rsub": lambda a, b, *rest, alpha=1: apply("sub", b, _scaled(a, rest[0].value if rest else alpha)),
+    "multiply": functools.partial(apply, "mul"),
     "div": _divide,
     "pow": _power,
     "square": lambda x: apply("mul", x, x),
@@ -208,27 +210,28 @@ def glu(low: Lowering, node: Node, x: Node, dim: int) -> View | None:
     )
 
 
-@formula_rule("cat concat concatenate")
+@formula_rule("cat concat concatenate stack")
 def cat(low: Lowering, node: Node, parts: list[Node], dim: int) -> View | None:
     """Along columns, as a rotary embedding's is."""
     dim %= len(node.shape)
-    if type(node.shape[dim]) is not int or not all(
-        x in low.views and low.views[x].columns([dim]) is not None for x in parts
-    ):
+    if type(node.shape[dim]) is not int or not all(x in low.views for x in parts) or len(parts) > _MOST_PARTS:
         return None
-    views = []
+    views, sizes = [], []
     for x in parts:  # each as if it were as wide as the result, of which it fills its own columns
         view = low.views[x]
-        columns: Any = view.columns([dim])
-        if len(columns) > 1:
+        if node.name == "stack":
+            view = view._replace(dims=(*view.dims[:dim], (), *view.dims[dim:]))
+        columns = view.columns([dim])
+        if columns is None or len(columns) > 1:
             return None
         views.append(view.with_dim(dim, run_of(node.shape[dim], columns[0].stride if columns else 0)))
+        sizes.append(columns[0].size if columns else 1)
     frame, formula, start = Frame(low, node.shape, views, dim), None, 0
-    for x, view in zip(parts, views, strict=True):
+    for size, view in zip(sizes, views, strict=True):
         read: Read = frame.read_view(view).value
         shifted = Formula("read", (), dataclasses.replace(read, offset=read.offset - start * read.strides[-1]))
         formula = shifted if formula is None else Formula("cat", (formula, shifted), start)
-        start += x.shape[dim]
+        start += size
     assert formula is not None
     return frame.result(formula, node.dtype)
 
@@ -248,8 +251,5 @@ def embedding(low: Lowering, node: Node, weight: Node, ids: Node, *_: Any) -> Vi
         if step.out.width != 1 or step.out.dtype != torch.int64 or not view.has_rows_in(range(rank), False):
             return None
         step.limit = min(step.limit or len(table), len(table))
-    width = table.size(1)
-    read = Read(Buffer((len(table),), width, table.dtype, table.contiguous()), 0, (1,), view.buffer)
-    return View(
-        low.mapped(Formula("read", (), read), (width,), view.buffer.space, node.dtype), (*view.dims, run_of(width))
-    )
+    out = low.mapped(table_read(table, view.buffer), (table.size(1),), view.buffer.space, node.dtype)
+    return View(out, (*view.dims, run_of(out.width)))

@@ -23,9 +23,8 @@ def linear(
         return None
     view = low.in_a_row(view, [last])
     out, matrix = Buffer(view.buffer.space, node.shape[-1], node.dtype), low.matrix(weight, 1, is_transposed)
-    low.steps.append(
-        Product(out, view.buffer, view.offset, None, [matrix], bias=bias and low.constant(bias).contiguous())
-    )
+    shift = None if bias is None else low.constant(bias).contiguous()
+    low.steps.append(Product(out, view.buffer, view.offset, None, [matrix], bias=shift))
     return View(out, (*view.dims[:last], run_of(out.width)))
 
 

@@ -72,7 +72,11 @@ class Weights(NamedTuple):
         panels, whole = -(-shape.outputs // format.width), shape.outputs // format.width
         weights = Weights(allocate((shape.groups, panels, shape.depth, format.width), weight.dtype), shape, format)
         cells, source = weights._cells(), weight.detach().unflatten(3, (-1, 1 + format.is_paired))
-        cells[:, :whole] = source[:, : whole * format.width].unflatten(1, (whole, format.width))
+        if shape.groups == 1 and weight.is_contiguous() and not format.is_paired:
+            for panel, rows in zip(weights.data[0, :whole], source[0].flatten(1).split(format.width), strict=False):
+                panel.copy_(rows.T)  # torch transposes one matrix six times as fast as a batch of them
+        else:
+            cells[:, :whole] = source[:, : whole * format.width].unflatten(1, (whole, format.width))
         if whole < panels:
             cells[:, whole] = 0
             cells[:, whole, : shape.outputs % format.width] = source[:, whole * format.width :]

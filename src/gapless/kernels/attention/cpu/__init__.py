@@ -47,7 +47,7 @@ def run_forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def forward_launch(variant: Variant, problem: Problem, **fixed: Any) -> Launch:
-    """It takes the query, key, value, result and stats, and a bias if the variant has one. `fixed` has their strides."""
+    """It takes the query, key, value, result and stats, and any bias. `fixed` has their strides."""
     tile, _, resident = tiling(current_target(), variant, operands=1)
     plan = forward_plan(problem, tile, resident)
     changing = ("query", "key", "value", "out", "stats", *["bias"] * (variant.bias is not None))
