@@ -1,7 +1,7 @@
 """Trusts a GPU kernel only once it has given the reference's answer on the device that it is to run on."""
 
 import functools
-import importlib
+import importlib.util
 import pkgutil
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -99,8 +99,8 @@ class Guarded:
 def everything() -> list[Guarded]:
     """Of all the operators."""
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if module.ispkg:
-            importlib.import_module(f"{__package__}.{module.name}.gpu")
+        if module.ispkg and importlib.util.find_spec(name := f"{__package__}.{module.name}.gpu"):
+            importlib.import_module(name)
     return _guarded
 
 

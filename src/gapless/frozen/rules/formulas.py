@@ -13,7 +13,7 @@ from ..frame import Frame, Unaligned, table_read
 from ..graph import Node
 from ..lowering import RULES, Lowering, Rule, rule
 from ..steps import Import, Read
-from ..views import Buffer, View, run_of
+from ..views import View, run_of
 
 Operand = Formula | float
 _MOST_PARTS = 8  # of a concatenation: each has a loop of its own
