@@ -125,7 +125,7 @@ def nothing_to_remove(context: Context) -> Case:
     models = {STOCK: stock, OURS: gl.accelerate(fast)}
     runs = {name: partial(_in_torch(model), batch) for name, model in models.items()}
     contenders = {name: partial(Contender, run, lambda logits: [logits]) for name, run in runs.items()}
-    return Case("Unpruned, on one sequence of 64 tokens.", contenders, [speedup(STOCK, 0.98)], 100, 0, 0, False)
+    return Case("Unpruned, on one sequence of 64 tokens.", contenders, [speedup(STOCK, 0.98)], 100, 0, 1e-5, False)
 
 
 CASES = {

@@ -59,6 +59,19 @@ def test_hidden_states_labels_and_a_changed_config():
     assert len(fast(**inputs).hidden_states) == 3 and report.program_calls >= 3
 
 
+@torch.no_grad()
+def test_an_adapter_can_be_switched_off_and_on():
+    peft, model = pytest.importorskip("peft"), small_model("bert", "base")
+    inputs, options = batch(model, "base", "right", labels=False), {"init_lora_weights": False}
+    without = model(**inputs).pooler_output
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["value"], **options)).eval()
+    fast = gl.freeze(tuned)
+    for _ in range(2):
+        assert_close(fast(**inputs).pooler_output, tuned(**inputs).pooler_output, atol=1e-4, rtol=0)
+        with fast.disable_adapter():
+            assert_close(fast(**inputs).pooler_output, without, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
 def test_generate_gives_the_stock_tokens(name):
     model = small_model(name, heads_of(name)[0])

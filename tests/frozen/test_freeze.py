@@ -82,6 +82,13 @@ def test_torchs_encoder_keeps_its_zeros_at_right_padding():
     assert not report.eager_calls
 
 
+def test_small_ragged_batches_run_eagerly_and_cost_later_ones_nothing():
+    fast, report = frozen(model := Function(lambda m, x: m.linear(x).relu()))
+    for lengths in ([5], [6], [1, 4], [0, 3], [4, 2]):
+        assert_same(fast, model, gl.pack([torch.randn(n, 8) for n in lengths]))
+    assert (report.program_calls, len(report.programs)) == (1, 1)
+
+
 def test_a_ragged_view_is_read_after_its_base_has_changed():
     fast, _ = frozen(model := Function(lambda m, x: m.linear(x)))
     x = gl.pack([torch.randn(5, 8), torch.randn(9, 8)])
@@ -315,6 +322,19 @@ def test_later_changes_of_attributes_modules_and_hooks_take_effect():
     assert_close(seen, [base, base])
     with torch.autocast("cpu"):
         assert_close(fast(x), fast.function(fast, x), rtol=0, atol=0)
+
+
+def test_a_change_to_a_parameter_that_was_folded_takes_effect():
+    fast, _ = frozen(model := nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)))
+    for change in (
+        lambda norm: None,
+        lambda norm: norm.weight.data.mul_(2),
+        lambda norm: setattr(norm.bias, "data", torch.ones(4)),
+        lambda norm: setattr(norm, "weight", nn.Parameter(torch.arange(4.0))),
+        lambda norm: norm.running_mean.add_(1),
+    ):
+        change(fast[1]), change(model[1])
+        assert_same(fast, model, torch.randn(2, 4, 9))
 
 
 def test_training_and_changing_the_weights_are_refused():

@@ -24,9 +24,6 @@ class Signature:
         self.batch: Any = None  # the symbols of a ragged call
         self.ragged: list[Any] = []
         self._numbers: dict[Any, int] = {}
-        batch = next((x._form.layout.batch for x in tensors if isinstance(x, RaggedTensor)), None)
-        if batch is not None and batch < 2:
-            raise Uncapturable("a ragged batch has under two items")
         for number, x in enumerate(tensors):
             kinds = x._form.dims if isinstance(x, RaggedTensor) else (STATIC,) * x.dim()
             self.shapes.append(

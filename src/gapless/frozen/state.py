@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..torch_private import tables_of, version_of
+from ..torch_private import own_parameters, tables_of, version_of
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _UNREAD = _OF_EVERY_MODULE - {"training"}  # the tables among them are watched on their own
@@ -21,7 +21,7 @@ class State:
     def __init__(self, model: nn.Module) -> None:
         watched, hooks = {}, {}
         for module in model.modules():
-            watched.update({id(table): table for table in tables_of(module) if table})
+            watched.update({id(table): table for table in (*tables_of(module), own_parameters(module)) if table})
             for name, value in vars(module).items():
                 if name in _OF_EVERY_MODULE:
                     hooks.update({id(value): value} if isinstance(value, dict) else {})

@@ -28,6 +28,8 @@ def kind_of(x: Any, tensors: list[torch.Tensor]) -> Hashable:
     if kind in PLAIN or kind is RaggedTensor:
         if not x.is_cpu or x.layout is not torch.strided or x.is_nested:
             raise Uncapturable("an input is not a strided tensor on the CPU")
+        if kind is RaggedTensor and (x._form.layout.batch < 2 or x._form.layout.counts.min() < 2):
+            raise Uncapturable("a ragged batch has under two items, or an item under two positions")
         for number, other in enumerate(tensors):
             if other is x:  # as `query is key` may ask
                 return number

@@ -139,7 +139,11 @@ class FrozenWeight(torch.Tensor):
             result = _multiply(args[0], args[1], args[2] if args[2:] else None, False)
         elif op is torch.addmm and not kwargs and len(args) == 3:
             result = _multiply(args[1], args[2], args[0], True)
-        elif op in (torch.Tensor.detach, _DATA.__get__):
+        elif op in (
+            torch.Tensor.detach,
+            _DATA.__get__,
+            torch.Tensor.requires_grad_,
+        ):  # PEFT calls the last as it switches
             result = args[0]
         elif op == _DATA.__set__:
             raise RuntimeError(FIXED)
