@@ -15,9 +15,10 @@ from .arena import Arena
 from .emit import Emitter
 from .fuse import written_by
 from .graph import Misfit, Node, in_order
-from .masks import find_padding, sight_of, unexpanded
+from .masks import find_padding, sight_of
 from .moves import exporter, importer, item_rows
 from .program import Program
+from .rewrite import unexpanded
 from .rows import ReadsPadding, Rows
 from .sizes import Values, is_symbolic, symbols_of, value_of
 from .steps import Call, Export, Import, Kernel, Mask, Step

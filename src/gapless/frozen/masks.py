@@ -27,10 +27,6 @@ class Sight(NamedTuple):
     is_causal: bool
 
 
-def unexpanded(bias: torch.Tensor) -> torch.Tensor:
-    return bias[tuple(slice(None) if stride else slice(1) for stride in bias.stride())]
-
-
 def find_padding(rows: Rows, biases: dict[Mask, torch.Tensor | None], spaces: Collection[Space]) -> None:
     """Fills `rows.kept`, for those of the spaces that have enough padding."""
     kept: dict[Space, Any] = {}
@@ -91,4 +87,5 @@ def sight_of(rows: Rows, mask: Mask, bias: torch.Tensor | None) -> Sight:
         hidden = ~clear if bias.dtype == torch.bool else (bias <= _HIDDEN)[:, 0].numpy()
         if not (pairs & ~np.where(earlier, clear, hidden)).any():
             return Sight(None, True)
-    return Sight(torch.where(bias, 0.0, -math.inf).float() if bias.dtype == torch.bool else bias.float(), False)
+    bias = torch.where(bias, 0.0, -math.inf) if bias.dtype == torch.bool else bias
+    return Sight(bias.float().mT.contiguous().mT, False)  # the kernel has the queries along its lanes

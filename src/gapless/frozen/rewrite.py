@@ -144,4 +144,11 @@ def _sum(a: Node, b: Node) -> Node:
 
 
 def _add_biases(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return (a + b).to(dtype)
+    """A table that all items share is not repeated for a mask that hides nothing."""
+    shape, terms = torch.broadcast_shapes(a.shape, b.shape), [unexpanded(a), unexpanded(b)]
+    small, large = sorted(terms, key=torch.numel)
+    return (small + large if small.any() else large).to(dtype).expand(shape)
+
+
+def unexpanded(x: torch.Tensor) -> torch.Tensor:
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]

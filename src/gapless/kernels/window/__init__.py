@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ...dtypes import compute_dtype
+from ...torch_private import is_plain_inference
 from ..devices import backend, needs_reference, on_gpu
 from ..operator import Operator, require_alike
 from . import reference
@@ -132,6 +133,12 @@ def _differentiate_unfold(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | 
 
 def _differentiate_convolve(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     (values, weight), geometry, weight_grad = ctx.saved_tensors, ctx.geometry, None
+    is_depthwise = weight.size(1) == weight.size(3) == 1 and weight.numel() > 0
+    if is_depthwise and not on_gpu(grad) and is_plain_inference(grad, values, weight) and grad.dtype == values.dtype:
+        cpu = backend(__name__, grad)  # these have no gradients of their own
+        of_values = cpu.depthwise_input_gradient(grad, geometry, weight) if ctx.needs_input_grad[0] else None
+        of_weight = cpu.depthwise_weight_gradient(grad, geometry, values) if ctx.needs_input_grad[-1] else None
+        return of_values, *_NO_GRADIENTS, of_weight
     values_grad = convolve_transposed(grad, weight, geometry) if ctx.needs_input_grad[0] else None
     if ctx.needs_input_grad[-1]:
         grouped = grad.reshape(grad.size(0), *weight.shape[:2]).permute(1, 2, 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...dtypes import compute_dtype
-from ...jit import Builder, Index, Launch, Matrix, Pointer, Value, described_kernel, kernel, minimum, where
+from ...jit import Builder, Index, Launch, Matrix, Pointer, Value, described_kernel, fma, kernel, minimum, where
 from ...jit.maths import larger
 from ..devices import host_tensor
 from ..epilogue import Epilogue
@@ -19,6 +19,7 @@ from ..memory import new_result
 from .plan import Geometry
 
 _ROWS_PER_TASK = 128
+_MOST_PARTIAL_SUMS = 256
 _TOGETHER = 4  # vectors of channels
 _FEW_ROWS = 32  # of a task that does more for each
 _FEW = 4  # so few channels, as in an image's colours, are copied one by one: masked stores are slow
@@ -122,12 +123,14 @@ def window_convolve(k: Builder, format: Format, epilogue: Epilogue, axes: int, t
 
 
 @described_kernel
-def window_channelwise(k: Builder, dtype: torch.dtype, how: str, epilogue: Epilogue, axes: int, taps: int) -> None:
+def window_channelwise(
+    k: Builder, dtype: torch.dtype, how: str, epilogue: Epilogue, axes: int, taps: int, adjoint: bool
+) -> None:
     """Each channel alone: a depthwise convolution ("weigh"), whose `values` are `(taps, channels)`; "sum"; or "max".
 
     A window's taps are listed once, and then several vectors of channels at a time go through them in registers.
     """
-    w, wide = Walker(k, dtype, axes, None, adjoint=False), compute_dtype(dtype)
+    w, wide = Walker(k, dtype, axes, None, adjoint), compute_dtype(dtype)
     x, out = (Matrix(k.pointer(name, dtype), k.integer(f"{name}_stride")) for name in ("x", "out"))
     weights, bias, scale = k.pointer("values", dtype), k.pointer("bias", dtype), k.pointer("scale", wide)
     cells, places, finish = (
@@ -166,6 +169,23 @@ def window_channelwise(k: Builder, dtype: torch.dtype, how: str, epilogue: Epilo
             run(row, found.get(), [at + n for n in range(0, together, w.lanes)], None)
         with k.blocks(whole, w.channels, w.lanes) as (at, count):
             run(row, found.get(), [at], count)
+
+
+@kernel
+def window_depthwise_gradient(k: Builder, dtype: torch.dtype, axes: int) -> None:
+    """Of the weight. Each task adds its `share` of the windows into a `(taps, channels)` of its own, which is zero."""
+    x, grad, out = k.pointer("x", dtype), k.pointer("grad", dtype), k.pointer("out", compute_dtype(dtype))
+    w, share = Walker(k, dtype, axes, None, adjoint=False), k.integer("share")
+    with k.tasks() as task, k.loop(task * share, minimum((task + 1) * share, w.rows)) as row:
+        for tap, read, inside in w.each_tap(row):
+            sums, cell, window = (
+                out + (task * w.taps + tap) * w.channels,
+                x + read * w.channels,
+                grad + row * w.channels,
+            )
+            with k.when(inside):
+                for at, count in k.strips(w.channels, w.lanes):
+                    sums.store(at, fma(cell.load(at, count), window.load(at, count), sums.load(at, count)), count)
 
 
 def unfold(values: torch.Tensor, geometry: Geometry, fill: float, first: int, last: int) -> torch.Tensor:
@@ -212,6 +232,27 @@ def convolve(values: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> 
     return out
 
 
+def depthwise_input_gradient(grad: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> torch.Tensor:
+    channels = len(weight)
+    out = new_result((geometry.total_cells, channels), grad.dtype)
+    fixed: dict[str, Any] = {"x_stride": channels, "out_stride": channels, "scale": None}
+    launch = channelwise_launch(geometry, grad.dtype, "weigh", channels, Epilogue(), adjoint=True, **fixed)
+    launch(grad.contiguous(), weight.flatten(1).T.contiguous(), None, out)
+    return out
+
+
+def depthwise_weight_gradient(grad: torch.Tensor, geometry: Geometry, values: torch.Tensor) -> torch.Tensor:
+    """`(channels, 1, taps, 1)`"""
+    rows, channels = grad.shape
+    share = max(-(-rows // _MOST_PARTIAL_SUMS), _ROWS_PER_TASK)
+    partial = grad.new_zeros(-(-rows // share), geometry.taps, channels, dtype=compute_dtype(grad.dtype))
+    (axes, _), walking = Walker.arguments(geometry, range(rows), channels, adjoint=False)
+    tensors = {"x": values.contiguous(), "grad": grad.contiguous(), "out": partial}
+    code = window_depthwise_gradient(grad.dtype, axes)
+    code.launch(len(partial), grad.numel() * geometry.taps, share=share, **tensors, **walking)
+    return partial.sum(0).T.to(grad.dtype).contiguous().view(channels, 1, geometry.taps, 1)
+
+
 def convolution_launch(
     geometry: Geometry, weights: Weights, panels: torch.Tensor, epilogue: Epilogue, **fixed: Any
 ) -> Launch:
@@ -223,10 +264,16 @@ def convolution_launch(
 
 
 def channelwise_launch(
-    geometry: Geometry, dtype: torch.dtype, how: str, channels: int, epilogue: Epilogue, **fixed: Any
+    geometry: Geometry,
+    dtype: torch.dtype,
+    how: str,
+    channels: int,
+    epilogue: Epilogue,
+    adjoint: bool = False,
+    **fixed: Any,
 ) -> Launch:
-    """Likewise."""
-    rows = geometry.total_windows
-    (axes, _), walking = Walker.arguments(geometry, range(rows), channels, adjoint=False)
-    code, work = window_channelwise(dtype, how, epilogue, axes, geometry.taps), rows * geometry.taps * channels
+    """Likewise. With `adjoint`, it goes from the windows to the cells."""
+    rows = geometry.total_cells if adjoint else geometry.total_windows
+    (axes, _), walking = Walker.arguments(geometry, range(rows), channels, adjoint)
+    code, work = window_channelwise(dtype, how, epilogue, axes, geometry.taps, adjoint), rows * geometry.taps * channels
     return Launch(code, -(-rows // _FEW_ROWS), work, CHANGING + epilogue.operands, **walking, **fixed)
