@@ -474,3 +474,23 @@ def test_the_compiler_can_be_declined(monkeypatch):
     assert compiled(torch.zeros(())) == 1
     monkeypatch.setattr(*torch_private.compiler_choice(), lambda callback: None)
     assert compiled(torch.zeros(())) == 0
+
+
+def test_symbolic_tensors_tell_what_the_code_assumed_and_hide_their_memory():
+    symbolic = torch_private.SymbolicTensors()
+    with torch.inference_mode(), symbolic.mode:
+        x = torch.empty(symbolic.new_size(5), 3)
+        half = symbolic.call(torch.ops.aten.slice.Tensor, (x, 0, 0, None, 2), {}).size(0)
+        assert x.size(0) < 9
+        with pytest.raises(RuntimeError):
+            x.data_ptr()
+    assert [symbolic.assumptions()([size]) for size in (1, 4, 8, 9)] == [False, True, True, False]
+    name = torch_private.expression_of(x.size(0)).name
+    assert eval(torch_private.python_source(torch_private.expression_of(half)), {name: 7}) == 4
+
+
+def test_a_module_converts_its_parameters_through_one_method():
+    module, calls = torch.nn.Linear(2, 2), []
+    vars(module)[torch_private.CONVERT_MODULE] = calls.append
+    module.half(), module.to("meta")
+    assert len(calls) == 2 and module.weight.dtype == torch.float32

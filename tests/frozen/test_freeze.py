@@ -5,6 +5,7 @@ import functools
 import io
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -362,6 +363,19 @@ def test_it_can_be_copied_saved_and_frozen_again():
     for twin in (copy.deepcopy(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False), gl.freeze(fast)):
         assert_same(twin, model, x)
     assert_close(dict(fast.state_dict()), dict(model.state_dict()), rtol=0, atol=0)
+
+
+def test_a_file_that_an_earlier_release_saved():
+    fast, model = torch.load(Path(__file__).parents[1] / "saved" / "frozen.pt", weights_only=False), encoder()
+    model.load_state_dict(fast.state_dict())
+    assert_same(fast, model, torch.randn(2, 5, 32))
+    with pytest.raises(RuntimeError, match="inference only"):
+        fast.train()
+
+
+def test_off_the_cpu_nothing_is_captured():
+    fast, report = frozen(Function(lambda m, x: m.linear(x)).to("meta"))
+    assert fast(torch.empty(3, 8, device="meta")).shape == (3, 8) and "not on the CPU" in str(report)
 
 
 def test_an_example_captures_at_once_and_is_checked():

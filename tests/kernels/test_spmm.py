@@ -211,11 +211,7 @@ def test_a_slow_blas_does_not_send_a_mostly_dense_matrix_to_the_sparse_kernel(mo
     monkeypatch.setattr(cost, "has_slow_blas", lambda: True)
     assert cost.prefers_own_dense(pattern, 2048) == is_dense
     monkeypatch.setattr(cost, "has_slow_blas", lambda: False)
-    assert cost.prefers_own_dense(pattern, cost.FULL_TOKENS) and not cost.prefers_own_dense(pattern, 65)
-    monkeypatch.setattr("gapless.jit.target.Target.is_intel_avx512", False)
-    assert not cost.prefers_own_dense(pattern, 2048)
-    monkeypatch.setattr("gapless.jit.target.Target.is_intel_avx512", True)
-    assert cost.prefers_own_dense(pattern, 128) or not is_dense
+    assert cost.prefers_own_dense(pattern, cost.FEW_FOR_BLAS) and not cost.prefers_own_dense(pattern, 65)
 
 
 def test_spills_are_counted_in_loops_of_several_blocks():

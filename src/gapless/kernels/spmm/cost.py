@@ -9,6 +9,7 @@ import functools
 import torch
 
 from ...dtypes import compute_dtype
+from ..linear import FEW_FOR_BLAS
 from .pattern import Pattern
 from .plan import plan_of
 
@@ -16,11 +17,9 @@ from .plan import plan_of
 # build a dense matrix. It must not depend on the machine, since it sets the shape of a parameter.
 MOST_COMPACT_DENSITY = 0.35
 LEAST_SPARSITY = 0.4  # fewer zeros than this gain nothing, and may be there by chance
-FULL_TOKENS = 64  # up to which a matrix with its zeros is faster in our own kernel than in BLAS
 
 _DENSE_FMA, _DENSE_BYTE = 0.7, 0.06
 _SLOW_DENSE_FMA, _FAST_DENSE_FMA = 1.2, 0.5  # MKL's with AVX-512, on AMD's CPUs and on Intel's
-_IDLE_LANES = 0.1  # on Intel's, our own dense kernel is a tenth ahead, less the lanes that its last panel wastes
 _SPARSE_FMA = {1: 1.3, 2: 1.05, 4: 0.9}  # by the height of a group
 _SPARSE_VALUE, _TRANSPOSE, _MOVE = 1.0, 4.0, 3.0
 _HALF_RATES = {  # of torch's dense product over fp32's, with the best instructions that the CPU has
@@ -40,14 +39,9 @@ def has_slow_blas() -> bool:
 
 def prefers_own_dense(pattern: Pattern, tokens: int) -> bool:
     """Whether fp32 values that are stored with their zeros are fastest in our own dense kernel."""
-    from ...jit.target import current_target
-
-    if tokens <= FULL_TOKENS:
+    if tokens <= FEW_FOR_BLAS:
         return True
-    if has_slow_blas():
-        return _is_faster(_DENSE_FMA, pattern, tokens, torch.float32, True)
-    fills_panels = -tokens % FULL_TOKENS <= _IDLE_LANES * tokens
-    return current_target().is_intel_avx512 and fills_panels and prefers_dense(pattern, tokens, torch.float32, True)
+    return has_slow_blas() and _is_faster(_DENSE_FMA, pattern, tokens, torch.float32, True)
 
 
 def prefers_dense(pattern: Pattern, tokens: int, dtype: torch.dtype, stored_dense: bool, groups: int = 1) -> bool:
