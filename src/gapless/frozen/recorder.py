@@ -10,14 +10,8 @@ from typing import Any
 import torch
 
 from ..ragged.trees import mapped
-from ..torch_private import (
-    SymbolicTensors,
-    TorchDispatchMode,
-    outside_dispatch_modes,
-    schema_of,
-    storage_id,
-    written_arguments,
-)
+from ..torch_private import TorchDispatchMode, outside_dispatch_modes, schema_of, storage_id, written_arguments
+from .fakes import on_fakes
 from .graph import Node, Uncapturable, on_copy, part, reason_for, require, write_through
 from .weights import FrozenWeight
 
@@ -29,7 +23,6 @@ _EXPANDS = {"expand", "expand_as", "broadcast_to"}
 _SPLITS = {"split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk"}
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _KEEPS_VALUES = {"alias", "detach", "contiguous", "clone", "lift_fresh", "resolve_conj", "resolve_neg", *_DROPOUTS}
-_NEUTRAL_SETTINGS = {"max_pool1d": (1, 1, 0, 1), "avg_pool1d": (1, 1, 0), "adaptive_avg_pool1d": (1,)}
 _CASTS = {"to", "type_as", "_to_copy"}
 
 
@@ -105,7 +98,7 @@ class Recorder(TorchDispatchMode):
         fakes = mapped(lambda x: self._trace(x).fake if isinstance(x, torch.Tensor) else x, (args, kwargs))
         if schema.is_mutable:
             return self._write(op, name, args, kwargs, fakes)
-        result = _on_fakes(op, name, *fakes)
+        result = on_fakes(op, name, *fakes)
         if isinstance(result, torch.Tensor):
             return self._note(result, self._node(op, name, args, kwargs, result), args, name)
         if isinstance(result, list | tuple) and any(isinstance(x, torch.Tensor) for x in result):
@@ -178,11 +171,11 @@ class Recorder(TorchDispatchMode):
         target = self._trace(args[0])
         if target.memory.is_lasting:
             raise Uncapturable(f"{name} writes to an input, or to a tensor of the model")
-        _on_fakes(op, name, *fakes)
+        on_fakes(op, name, *fakes)
         nodes, named = mapped(self.node_of, (args, kwargs))
         plain = getattr(getattr(aten, name.removesuffix("_"), None), schema_of(op).overload_name or "default", op)
         is_pointwise = plain is not op and torch.Tag.pointwise in plain.tags
-        if is_pointwise and _on_fakes(plain, name, *fakes).dtype == args[0].dtype:
+        if is_pointwise and on_fakes(plain, name, *fakes).dtype == args[0].dtype:
             new = Node(plain, nodes, named, nodes[0].shape, nodes[0].dtype)
         else:
             new = Node(on_copy, (nodes[0], op, *nodes[1:]), named, nodes[0].shape, nodes[0].dtype)
@@ -219,17 +212,6 @@ class Recorder(TorchDispatchMode):
     def _add(self, node: Node) -> Node:
         self.nodes.append(node)
         return node
-
-
-def _on_fakes(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if name == "_grouped_mm" and (args[0].dim(), args[1].dim()) == (2, 3):  # torch knows its shape only for bf16
-        return args[0].new_empty((args[0].size(0), args[1].size(2)), dtype=args[4] or args[0].dtype)
-    if name not in _NEUTRAL_SETTINGS:
-        return SymbolicTensors.call(op, args, kwargs)
-    # Pooling along one dim would fix the sizes, so its shape comes from that along two.
-    settings = [[n, *given] if given else given for n, given in zip(_NEUTRAL_SETTINGS[name], args[1:], strict=False)]
-    planar = getattr(aten, name.replace("1d", "2d")).default
-    return SymbolicTensors.call(planar, (args[0].unsqueeze(-2), *settings, *args[1 + len(settings) :]), {}).squeeze(-2)
 
 
 def _tensors(args: tuple[Any, ...]) -> list[torch.Tensor]:
