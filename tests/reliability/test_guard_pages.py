@@ -80,19 +80,6 @@ def of_products_of_items():
         layer = nn.Conv2d(channels, outputs, 3, padding=1).double()
         items = randn([(channels, 1, 1), (channels, 11, 12), (channels, 3, 43)])
         assert_matches_items(layer, items, parameters=list(layer.parameters()), ragged_dims=(1, 2))
-    for channels in around(2, LANES, 4 * LANES):
-        for layer in (nn.Conv1d(channels, channels, 3, groups=channels), nn.Conv1d(2 * channels, 6, 3, groups=2)):
-            items = randn([(layer.in_channels, 3), (layer.in_channels, 40)])
-            assert_matches_items(layer.double(), items, parameters=list(layer.parameters()), ragged_dims=(1,))
-
-
-def of_frozen_kernels():
-    for tokens, inputs, outputs in itertools.product((1, 13, 145), around(2, 256), around(LANES, 4 * LANES)):
-        for is_packed, dtype in itertools.product((False, True), (torch.float32, torch.bfloat16)):
-            check_linear(tokens, inputs, outputs, is_packed, dtype, EPILOGUES[-1])
-    for width in around(2, LANES, 8 * LANES):
-        check_formula(width)
-        check_pool(width, "sum")
 
 
 def of_sparse_layers():
@@ -150,14 +137,31 @@ def of_reading():
         check_read(random_mask((rows, max(columns, 1)), 0.3), dtype)
 
 
+def of_grouped_convolutions():
+    for channels in around(2, LANES, 4 * LANES):
+        for layer in (nn.Conv1d(channels, channels, 3, groups=channels), nn.Conv1d(2 * channels, 6, 3, groups=2)):
+            items = randn([(layer.in_channels, 3), (layer.in_channels, 40)])
+            assert_matches_items(layer.double(), items, parameters=list(layer.parameters()), ragged_dims=(1,))
+
+
+def of_frozen_kernels():
+    for tokens, inputs, outputs in itertools.product((1, 13, 145), around(2, 256), around(LANES, 4 * LANES)):
+        for is_packed, dtype in itertools.product((False, True), (torch.float32, torch.bfloat16)):
+            check_linear(tokens, inputs, outputs, is_packed, dtype, EPILOGUES[-1])
+    for width in around(2, LANES, 8 * LANES):
+        check_formula(width)
+        check_pool(width, "sum")
+
+
 FAMILIES = [
     of_attention,
     of_segments,
     of_products_of_items,
-    of_frozen_kernels,
     of_sparse_layers,
     of_tensor_products,
     of_reading,
+    of_grouped_convolutions,
+    of_frozen_kernels,
 ]
 
 
