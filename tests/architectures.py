@@ -239,8 +239,7 @@ def compare_frozen(model, head):
             expected = run(copy.deepcopy(model), inputs)
         except Exception:
             continue  # the stock model has no such call
-        for runner in (x for kind in fast.forward._kinds.values() for x in kind.runners):
-            runner.program.skips_padding = True  # the last case has read it
+        fast.forward.forget_reads()  # the last case has read the padding
         found = run(fast, inputs)
         assert found.keys() == expected.keys(), case
         for path, x in expected.items():

@@ -15,6 +15,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import gapless as gl
+from gapless.adapters.pipelines import zeros_at_padding
 from gapless.jit import threads as jit_threads
 from tests.pruned import with_zeros
 
@@ -384,6 +385,17 @@ def test_an_example_captures_at_once_and_is_checked():
     assert len(report.programs) == 1
     with pytest.raises(ValueError, match="moved by"):
         gl.freeze(Function(lambda m, x: m.linear(x) * m.linear.weight.requires_grad), example=torch.randn(2, 8))
+
+
+def test_padding_that_an_example_or_a_module_around_reads_is_exact():
+    x, padding = torch.randn(3, 9, 32), torch.arange(9) >= torch.tensor([[9], [2], [5]])
+    fast = gl.freeze(encoder(), example=(x, None, padding))
+    assert type(fast(x, None, padding)) is not torch.Tensor
+    fast, _ = frozen(
+        model := Function(lambda m, x: m.inner(x, None, padding).cumsum(0) * x.max().item(), inner=encoder())
+    )
+    with zeros_at_padding():  # as in a pipeline that drops the padding of the outermost model's outputs
+        assert_close(fast(x) + 0, model(x).detach(), atol=1e-4, rtol=0)
 
 
 def test_several_threads_call_it_at_once():

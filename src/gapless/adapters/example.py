@@ -31,15 +31,15 @@ class Call(NamedTuple):
         args, kwargs = _fresh(self.args), _fresh(self.kwargs)
         return model(*args, **kwargs)
 
-    def outputs(self, model: nn.Module) -> list[torch.Tensor]:
+    def outputs(self, model: nn.Module, zeros: bool = True) -> list[torch.Tensor]:
         """Copies of the tensors that the model gives in evaluation mode. Reading padding would change later calls."""
-        with evaluating(model), zeros_at_padding():
+        with evaluating(model), zeros_at_padding() if zeros else contextlib.nullcontext():
             found = tensors_of(self.run(model))
             return [(x.values() if isinstance(x, RaggedTensor) else x).detach().clone() for x in found]
 
-    def differences(self, model: nn.Module, expected: list[torch.Tensor]) -> list[float]:
+    def differences(self, model: nn.Module, expected: list[torch.Tensor], zeros: bool = True) -> list[float]:
         """Of each output, at the real positions, over the norm that is expected."""
-        found, masks = self.outputs(model), self.masks(model)
+        found, masks = self.outputs(model, zeros), self.masks(model)
         if len(found) != len(expected):
             raise ValueError(f"the model now gives {len(found)} tensors, not {len(expected)}.")
         return [difference(ours, theirs, masks) for ours, theirs in zip(found, expected, strict=True)]
@@ -54,15 +54,16 @@ class Call(NamedTuple):
 
 
 class Example:
-    def __init__(self, model: nn.Module, example: Any) -> None:
-        self._model, self._call = model, Call.of(example)
-        self._expected = self._call.outputs(model)
+    def __init__(self, model: nn.Module, example: Any, zeros: bool = True) -> None:
+        """With `zeros`, the padding of a Hugging Face model's outputs is not computed."""
+        self._model, self._call, self._zeros = model, Call.of(example), zeros
+        self._expected = self._call.outputs(model, zeros)
         if not self._expected:
             raise ValueError("the model gave no tensor for the example, so there is nothing to check. Leave it out.")
 
     def check(self, other: nn.Module | None = None) -> float:
         """The largest difference, in the model or in another. Raises if that is more than rounding."""
-        errors = self._call.differences(self._model if other is None else other, self._expected)
+        errors = self._call.differences(self._model if other is None else other, self._expected, self._zeros)
         for n, (error, x) in enumerate(zip(errors, self._expected, strict=True)):
             if not error <= tolerance(x.dtype):
                 raise ValueError(

@@ -36,10 +36,10 @@ def freeze(model: Model, *, example: Any = None, report: FreezeReport | None = N
             once, so that the capture is done. If its outputs differ from the model's, this raises.
         report: is filled with what is captured and what runs eagerly, as the copy is called.
     """
-    from ..frozen.forward import Context  # it imports LLVM
+    from ..frozen.forward import Context, FrozenForward  # it imports LLVM
 
     module = module_of("freeze", model)
-    before = None if example is None else Example(module, example)
+    before = None if example is None else Example(module, example, zeros=False)
     is_on_cpu = all(x.is_cpu for x in (*module.parameters(), *module.buffers()))
     twin = _copy(module, is_on_cpu)
     context = Context(is_trusted, explain, report)
@@ -50,6 +50,9 @@ def freeze(model: Model, *, example: Any = None, report: FreezeReport | None = N
     _refuse_changes(twin)
     if before is not None:
         before.check(twin)
+        for forward in (vars(part).get("forward") for part in twin.modules()):
+            if isinstance(forward, FrozenForward):
+                forward.forget_reads()
     if module is model:
         return twin  # type: ignore[return-value]
     pipeline: Any = copy.copy(model)

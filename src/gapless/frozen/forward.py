@@ -100,6 +100,12 @@ class FrozenForward:
         """The stock forward, which is also where `inspect.signature` looks."""
         return self._own or type(self._module).forward.__get__(self._module)
 
+    def forget_reads(self) -> None:
+        """Padding is skipped again, even where an output's has been read."""
+        for kind in self._kinds.values():
+            for runner in kind.runners:
+                runner.program.skips_padding = True
+
     def leave(self) -> None:
         del self._module.forward
         if self._own:
@@ -177,10 +183,11 @@ class FrozenForward:
         self._hooks_seen, self._has_hooks = seen, bool(hooks)
 
     def _run_program(self, kind: Kind, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
-        runners = kind.runners
+        # A module around this one may mix the padding into its real outputs.
+        runners, wants_zeros = kind.runners, padding_is_discarded.get() and not _is_inside_eager.get()
         for runner in runners:
             try:
-                return runner(tensors, padding_is_discarded.get())
+                return runner(tensors, wants_zeros)
             except Misfit:
                 continue
         if len(runners) >= _MOST_PROGRAMS or kind.failures >= _MOST_FAILURES:
@@ -189,7 +196,7 @@ class FrozenForward:
             if kind.runners is runners:  # or else another thread has captured meanwhile
                 try:
                     kind.runners = [*runners, self._capture(args, kwargs, tensors)]
-                    return kind.runners[-1](tensors, padding_is_discarded.get())
+                    return kind.runners[-1](tensors, wants_zeros)
                 except IdOutOfRange:
                     raise
                 except Exception as error:
