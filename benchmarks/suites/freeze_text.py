@@ -98,7 +98,7 @@ def encoder(context: Context, model: str, kind: str) -> Case:
     if (model, kind) == ("BERT-base", "one sentence"):
         alone = speedup(STOCK, 2, "accelerate's speed over stock")
         targets.append(alone._replace(figure=lambda results: results[STOCK].seconds / results[ACCELERATED].seconds))
-    return Case(_note(inputs), contenders, targets, 5, 40, 1e-4, counts_memory=False)
+    return Case(_note(inputs), contenders, targets, 5, 25, 1e-4, counts_memory=False)
 
 
 def sparse(context: Context) -> Case:
