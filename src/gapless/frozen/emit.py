@@ -104,7 +104,9 @@ class Emitter:
         assert step.window is not None
         (strides, arguments), geometry = self._weighing(step, step.weights), self._rows.geometry(step.window)
         out, fixed = step.out, strides | {"scale": step.scale}
-        return window.channelwise_launch(geometry, out.dtype, step.how, out.width, step.epilogue, **fixed), arguments
+        return window.channelwise_launch(
+            geometry, out.dtype, step.how, out.width, step.epilogue, False, **fixed
+        ), arguments
 
     def _unfold(self, step: Unfold) -> Emitted:
         assert step.x.whole is None
