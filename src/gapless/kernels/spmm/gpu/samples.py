@@ -17,7 +17,8 @@ Size = tuple[int, int] | None  # of a window
 
 def kind_of_product(product: Product) -> tuple[Any, ...]:
     size, block = product.window and product.window.size, block_of(product.matrix()[0])
-    return product.x.dtype, block, size, product.adjoint, product.channels_last, product.bias is not None, product[-1]
+    settings = product.adjoint, product.channels_last, product.bias is not None, product.epilogue.activation
+    return product.x.dtype, block, size, *settings
 
 
 def kind_of_sampled(grad: torch.Tensor, x: torch.Tensor, pattern: Pattern, window: Window | None) -> tuple[Any, ...]:
