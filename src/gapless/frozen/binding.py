@@ -11,17 +11,16 @@ import torch
 
 from ..jit.sequence import Argument, LaunchSequence, Place
 from ..kernels.memory import LARGE_BYTES, new_result
+from ..padded.values import unexpanded
 from .arena import Arena
 from .emit import Emitter
-from .fuse import written_by
 from .graph import Misfit, Node, in_order
 from .masks import find_padding, sight_of
 from .moves import exporter, importer, item_rows
 from .program import Program
-from .rewrite import unexpanded
 from .rows import ReadsPadding, Rows
 from .sizes import Values, is_symbolic, symbols_of, value_of
-from .steps import Call, Export, Import, Kernel, Mask, Step
+from .steps import Export, Import, Kernel, Mask
 from .views import Buffer
 
 Results = dict[Any, Any]  # the tensors of nodes, and of the buffers that are outside the arena
@@ -43,7 +42,10 @@ class Binding:
         self.rows = rows = Rows(items, program.ragged, program.signature.batch)
         early = Early(program, rows, tensors)
         for check in program.early_checks:
-            early.each(check) if early.is_ragged(check) else early.value(check)
+            if early.is_ragged(check):
+                early.each(check)
+            else:
+                early.value(check)
         biases = {mask: early.bias(mask) for mask in program.masks}
         if skips_padding and program.packable:
             find_padding(rows, biases, program.packable)
@@ -53,10 +55,7 @@ class Binding:
         self._offsets, self._scratch = program.plan.place(rows.bytes_of)
         self._sequences: list[LaunchSequence] = []
         emit = Emitter(rows, sights, self._place, program.lasting)
-        self._actions = [
-            (self._launching(steps, emit) if isinstance(steps[0], Kernel) else self._calling(steps[0]), finished)
-            for steps, finished in program.stages
-        ]
+        self._actions = [(self._action(steps, emit), finished) for steps, finished in program.stages]
         scratch_bytes = max((sequence.scratch_bytes for sequence in self._sequences), default=0)
         self.arena_bytes = self._scratch + torch.get_num_threads() * scratch_bytes
         held = [*self._imported.values(), *(sight.bias for sight in sights.values())]
@@ -99,25 +98,37 @@ class Binding:
 
         return launch
 
-    def _calling(self, step: Step) -> Action:
-        assert isinstance(step, Call | Import | Export)
-        node, made, values = step.node, written_by(step), self.rows.values
-        convert = importer(step, self.rows) if isinstance(step, Import) else None
-        view = exporter(step.view, self.rows) if isinstance(step, Export) else None
-        number = self.program.outside[step.out] if isinstance(step, Import) else 0
-        owner = step.view.buffer.owner if isinstance(step, Export) else None
-        imported = self._imported
+    def _action(self, steps: list[Any], emit: Emitter) -> Action:
+        """For a run of kernels, or one other step."""
+        step, values = steps[0], self.rows.values
+        if isinstance(step, Kernel):
+            return self._launching(steps, emit)
+        if isinstance(step, Import):
+            return self._importing(step)
+        if isinstance(step, Export):
+            return self._exporting(step)
 
         def call(results: Results, addresses: list[int]) -> None:
-            if convert is not None:
-                tensor = results[made] = convert(results[node])
-                addresses[number] = tensor.data_ptr()
-            elif view is not None:
-                results[made] = view(imported[owner] if owner in imported else results[owner])
-            else:
-                results[made] = node.run(results, values)
+            results[step.node] = step.node.run(results, values)
 
         return call
+
+    def _importing(self, step: Import) -> Action:
+        convert, number = importer(step, self.rows), self.program.outside[step.out]
+
+        def bring_in(results: Results, addresses: list[int]) -> None:
+            tensor = results[step.out] = convert(results[step.node])
+            addresses[number] = tensor.data_ptr()
+
+        return bring_in
+
+    def _exporting(self, step: Export) -> Action:
+        view, owner, imported = exporter(step.view, self.rows), step.view.buffer.owner, self._imported
+
+        def hand_out(results: Results, addresses: list[int]) -> None:
+            results[step.node] = view(imported[owner] if owner in imported else results[owner])
+
+        return hand_out
 
 
 def _allocator(cells: int, dtype: torch.dtype) -> Callable[[], torch.Tensor]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..ragged.trees import leaves, mapped
 from ..torch_private import schema_of
 from .sizes import Size, Values, is_symbolic, symbols_of, value_of
 
@@ -55,8 +56,8 @@ class Node:
         op = self.args[1] if self.op is on_copy else self.op
         return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
-    def leaves(self) -> Iterator[Any]:
-        return _leaves((*self.args, *self.kwargs.values()))
+    def leaves(self) -> list[Any]:
+        return leaves((self.args, self.kwargs))
 
     def operands(self) -> list[Node]:
         return [x for x in self.leaves() if isinstance(x, Node)]
@@ -65,7 +66,7 @@ class Node:
         return symbols_of(self.leaves())
 
     def change_arguments(self, change: Callable[[Any], Any]) -> None:
-        self.args, self.kwargs = _mapped(change, self.args), {k: _mapped(change, x) for k, x in self.kwargs.items()}
+        self.args, self.kwargs = mapped(change, (self.args, self.kwargs))
 
     def run(self, results: dict[Any, Any], values: Values) -> Any:
         def given(x: Any) -> Any:
@@ -73,7 +74,7 @@ class Node:
                 return results[x]
             return value_of(x, values) if is_symbolic(x) else x
 
-        return self.op(*_mapped(given, self.args), **{name: _mapped(given, x) for name, x in self.kwargs.items()})
+        return self.op(*mapped(given, self.args), **mapped(given, self.kwargs))
 
     def evaluate(self, results: dict[Any, Any], values: Values) -> Any:
         """Computes it with torch, after whatever it needs that is not among the results yet."""
@@ -125,15 +126,3 @@ def write_through(base: torch.Tensor, view: Any, new: torch.Tensor, /, *args: An
     copy = base.clone(memory_format=torch.contiguous_format)
     view(copy, *args, **kwargs).copy_(new)
     return copy
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    for x in tree:
-        if type(x) in (list, tuple):
-            yield from _leaves(x)
-        else:
-            yield x
-
-
-def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
-    return type(tree)([_mapped(change, x) for x in tree]) if type(tree) in (list, tuple) else change(tree)

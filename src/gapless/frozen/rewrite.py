@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..padded.values import unexpanded
 from .graph import Graph, Node, in_order
 from .sizes import are_equal
 
@@ -148,7 +149,3 @@ def _add_biases(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.T
     shape, terms = torch.broadcast_shapes(a.shape, b.shape), [unexpanded(a), unexpanded(b)]
     small, large = sorted(terms, key=torch.numel)
     return (small + large if small.any() else large).to(dtype).expand(shape)
-
-
-def unexpanded(x: torch.Tensor) -> torch.Tensor:
-    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]

@@ -136,7 +136,7 @@ def _differentiate_convolve(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor 
     is_depthwise = weight.size(1) == weight.size(3) == 1 and weight.numel() > 0
     if is_depthwise and not on_gpu(grad) and is_plain_inference(grad, values, weight) and grad.dtype == values.dtype:
         cpu = backend(__name__, grad)  # these have no gradients of their own
-        of_values = cpu.depthwise_input_gradient(grad, geometry, weight) if ctx.needs_input_grad[0] else None
+        of_values = cpu.depthwise(grad, geometry, weight, adjoint=True) if ctx.needs_input_grad[0] else None
         of_weight = cpu.depthwise_weight_gradient(grad, geometry, values) if ctx.needs_input_grad[-1] else None
         return of_values, *_NO_GRADIENTS, of_weight
     values_grad = convolve_transposed(grad, weight, geometry) if ctx.needs_input_grad[0] else None

@@ -220,24 +220,22 @@ def unfold_launch(geometry: Geometry, dtype: torch.dtype, channels: int) -> Laun
 def convolve(values: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> torch.Tensor:
     """`weight` is `(groups, outputs, taps, channels)`."""
     groups, outputs, _, channels = weight.shape
-    out = new_result((geometry.total_windows, groups * outputs), values.dtype)
-    fixed: dict[str, Any] = {"x_stride": values.size(1), "out_stride": out.size(1), "scale": None}
     if outputs == channels == 1:
-        launch = channelwise_launch(geometry, values.dtype, "weigh", groups, Epilogue(), **fixed)
-        launch(values.contiguous(), weight.flatten(1).T.contiguous(), None, out)
-    else:
-        weights = Weights.packed(weight)
-        panels = panel_table([weights.shape], [0], weights.format.width)
-        convolution_launch(geometry, weights, panels, Epilogue(), **fixed)(values.contiguous(), weights.data, None, out)
+        return depthwise(values, geometry, weight, adjoint=False)
+    out, weights = new_result((geometry.total_windows, groups * outputs), values.dtype), Weights.packed(weight)
+    fixed: dict[str, Any] = {"x_stride": values.size(1), "out_stride": out.size(1), "scale": None}
+    panels = panel_table([weights.shape], [0], weights.format.width)
+    convolution_launch(geometry, weights, panels, Epilogue(), **fixed)(values.contiguous(), weights.data, None, out)
     return out
 
 
-def depthwise_input_gradient(grad: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> torch.Tensor:
+def depthwise(x: torch.Tensor, geometry: Geometry, weight: torch.Tensor, adjoint: bool) -> torch.Tensor:
+    """With `adjoint`, `x` is the result's gradient, and this gives the input's."""
     channels = len(weight)
-    out = new_result((geometry.total_cells, channels), grad.dtype)
+    out = new_result((geometry.total_cells if adjoint else geometry.total_windows, channels), x.dtype)
     fixed: dict[str, Any] = {"x_stride": channels, "out_stride": channels, "scale": None}
-    launch = channelwise_launch(geometry, grad.dtype, "weigh", channels, Epilogue(), adjoint=True, **fixed)
-    launch(grad.contiguous(), weight.flatten(1).T.contiguous(), None, out)
+    launch = channelwise_launch(geometry, x.dtype, "weigh", channels, Epilogue(), adjoint, **fixed)
+    launch(x.contiguous(), weight.flatten(1).T.contiguous(), None, out)
     return out
 
 
