@@ -1,7 +1,7 @@
-"""Every private PyTorch API that gapless uses. tests/test_torch_private.py fails when one changes.
+"""Every private PyTorch API that gapless uses, except those of `dynamo_private`.
 
-It also tests the methods that torch calls on a subclass, which can't be moved here: `_save_to_state_dict`,
-`_load_from_state_dict` and `__prepare_scriptable__`.
+tests/test_torch_private.py fails when one changes. It also tests the methods that torch calls on a subclass, which
+can't be moved here: `_save_to_state_dict`, `_load_from_state_dict` and `__prepare_scriptable__`.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -21,6 +21,7 @@ from torch.utils import _device, _python_dispatch, _pytree
 from torch.utils.data._utils import collate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
@@ -177,23 +178,29 @@ def never_compiled(function: Function) -> Function:
     return only_inlined(function)
 
 
+def methods_never_compiled(cls: Class) -> Class:
+    """`never_compiled` for each of a class's own methods and properties."""
+    for member in vars(cls).values():
+        function = member.fget if isinstance(member, property) else member
+        if isinstance(function, types.FunctionType):
+            never_compiled(function)
+    return cls
+
+
+def run_by_the_compiler(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler: it runs at trace time."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def trace_again() -> NoReturn:
+    """Makes `torch.compile`, which is inspecting the caller, start over with the function that it is tracing."""
+    raise torch._dynamo.exc.RestartAnalysis
+
+
 def is_compiler_asking() -> bool:
     """Whether `torch.compile` is itself running this code, to inspect an input."""
     return torch._guards.CompileContext.try_get() is not None
-
-
-def abandon_compilation() -> None:
-    """If `torch.compile` is inspecting the caller, makes it run the function that it is tracing eagerly."""
-    if is_compiler_asking():
-        raise torch._dynamo.exc.SkipFrame("a function that handles a ragged batch runs eagerly")
-
-
-class Uncompilable:
-    """Stands for `__torch_dispatch__`, the first thing that `torch.compile` reads of a tensor subclass."""
-
-    def __get__(self, instance: object, owner: type) -> Any:
-        abandon_compilation()
-        return torch.Tensor.__torch_dispatch__
 
 
 def intercept_transforms(into_grad: Function, out_of_grad: Function, vmapped: Function) -> None:

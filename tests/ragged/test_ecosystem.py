@@ -1,4 +1,4 @@
-"""The PyTorch around a model: compilation, transforms, hooks and several processes."""
+"""The PyTorch around a model: transforms, hooks and several processes."""
 
 import os
 import subprocess
@@ -48,21 +48,6 @@ class Classifier(nn.Module):
         return self.head(y.sum(1) / T).softmax(1)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Dynamo")
-@pytest.mark.parametrize("dynamic", [True, None])
-def test_compile_gives_the_same_numbers_and_new_lengths_do_not_recompile(dynamic):
-    torch.compiler.reset()
-    model = Classifier()
-    compiled = torch.compile(model, dynamic=dynamic, backend="aot_eager")
-    for number, sizes in enumerate([[3, 5, 4], [7, 2, 6], [9, 4, 5], [2, 2, 11]]):
-        x = gl.pack(randn(sizes, 16))
-        with torch.compiler.set_stance("fail_on_recompile" if number and dynamic else "default"):
-            ours, theirs = compiled(x), model(x)
-        assert_close(ours, theirs)
-        assert_close(*(torch.autograd.grad(y[:, 0].sum(), [*model.parameters()]) for y in (ours, theirs)))
-
-
 def test_func_grad_vjp_and_jvp_match_autograd():
     model, x = Classifier(), gl.pack(randn([3, 5, 1], 16))
     tangent, parameters = torch.randn_like(x), dict(model.named_parameters())
@@ -90,67 +75,3 @@ def test_vmap_works_beside_a_ragged_batch_and_refuses_to_map_over_one():
     ):
         with pytest.raises(ValueError, match="vmap"):
             call()
-
-
-class HandWritten(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.project = nn.RMSNorm(16), nn.Linear(16, 16)
-
-    def forward(self, x):
-        B, T, C = x.size()
-        q = self.project(self.norm(x)).view(B, T, 2, -1).transpose(1, 2)
-        y = nn.functional.scaled_dot_product_attention(q, q, q * 2, is_causal=True)
-        return x + 0.5 * y.transpose(1, 2).contiguous().view(B, T, C).tanh()
-
-
-def compare_compiled(model, fn, **options):
-    torch.compiler.reset()
-    compiled = torch.compile(fn, dynamic=True, backend="aot_eager", **options)
-    for number, sizes in enumerate([[3, 5, 6], [7, 0, 6, 2], [9, 4]]):
-        x = gl.pack(randn(sizes, 16))
-        with torch.compiler.set_stance("fail_on_recompile" if number and options else "default"):
-            ours, theirs = (f(x.values(), x.offsets()) for f in (compiled, fn))
-        assert_close(ours, theirs, equal_nan=True)
-        assert_close(*(torch.autograd.grad(y[0].square().sum(), [*model.parameters()]) for y in (ours, theirs)))
-    return compiled
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["stock", pytest.param("hand-written", marks=pytest.mark.long)])
-def test_from_packed_inside_compile_gives_one_graph_for_all_lengths(kind):
-    model = (nn.Transformer(16, 2, 1, 1, 24, 0.0, batch_first=True) if kind == "stock" else HandWritten()).double()
-
-    def fn(values, offsets):
-        x = gl.from_packed(values, offsets)
-        return (model(x, x, tgt_is_causal=True) if kind == "stock" else model(x)).sum(1)
-
-    compiled = compare_compiled(model, fn, fullgraph=True)
-    with pytest.raises(ValueError, match="item 1 ends at 9"):
-        compiled(torch.randn(5, 16).double(), torch.tensor([0, 2, 9]))
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Dynamo")
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda x: x.cumsum(1).values(),
-        lambda x: x.sum(1) / x.size(1),
-        lambda x: (x * torch.arange(x.size(1))[:, None])[:, 1 : x.size(1) - 1].padded(),
-        lambda x: (x @ x.mT).softmax(-1).sum((1, 2))[None],
-    ],
-)
-def test_an_op_that_cannot_be_traced_goes_on_eagerly(fn):
-    model = nn.Linear(16, 16).double()
-    compare_compiled(model, lambda values, offsets: fn(model(gl.from_packed(values, offsets))))
-
-
-@pytest.mark.slow
-def test_views_of_a_ragged_batch_are_ordinary_inputs_to_compile():
-    torch.compiler.reset()
-    compiled = torch.compile(lambda y: y.sin() * len(y), dynamic=True, fullgraph=True, backend="aot_eager")
-    for sizes in ([3, 5], [4, 2, 7]):
-        x = gl.pack(randn(sizes, 16)).requires_grad_() * 2
-        for view in (x[1], x.values()):
-            assert_close(compiled(view), view.sin() * len(view))

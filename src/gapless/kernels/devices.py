@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -16,6 +17,13 @@ Found = TypeVar("Found")
 GPUS = {"cuda"} if importlib.util.find_spec("triton") else set()
 _warned: set[str] = set()
 _CPU = torch.device("cpu")
+
+
+class _Rehearsal(threading.local):
+    device: torch.device | None = None  # that meta tensors stand for, while an op is recorded for `torch.compile`
+
+
+rehearsal = _Rehearsal()
 
 
 class SlowPathWarning(UserWarning):
@@ -43,7 +51,9 @@ def _imported(package: str, name: str) -> Any:
 
 
 def has_kernels(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu or on_gpu(tensor)
+    if tensor.is_cpu or on_gpu(tensor):
+        return True
+    return rehearsal.device is not None and rehearsal.device.type in ("cpu", *GPUS)
 
 
 def needs_reference(tensor: torch.Tensor) -> bool:

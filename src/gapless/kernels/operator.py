@@ -6,8 +6,17 @@ from typing import Any, cast
 
 import torch
 
-from ..torch_private import PLAIN, Function, as_plain_tensors, is_observed, needed_gradients, overrides_ops
+from ..torch_private import (
+    PLAIN,
+    Function,
+    as_plain_tensors,
+    is_observed,
+    needed_gradients,
+    never_compiled,
+    overrides_ops,
+)
 from .batched_gradients import is_batched, row_by_row
+from .devices import rehearsal
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _library = torch.library.Library("gapless", "DEF")
@@ -79,6 +88,7 @@ class Operator:
             save(ctx, inputs, output)
             return output
 
+        @never_compiled
         def plain_backward(ctx: Any, *grads: torch.Tensor) -> Any:
             return _as_plain(backward, ctx, *grads)
 
@@ -126,10 +136,12 @@ class ListOperator(Operator):
             save(ctx, inputs, output)
             return tuple(output)
 
+        @never_compiled
         def eager_backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             wanted = needed_gradients(ctx, len(ctx.needs_input_grad) - fixed)
             return *[None] * fixed, *_as_plain(lambda ctx, *grads: backward(ctx, grads, wanted), ctx, *grads)
 
+        @never_compiled
         def traced_backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
             wanted = ctx.needs_input_grad[fixed]
             return *[None] * fixed, list(_as_plain(lambda ctx, *grads: backward(ctx, grads, wanted), ctx, *grads))
@@ -175,8 +187,9 @@ def per_token_of_all(function: Function) -> Function:
 
 def cast_as_autocast(*tensors: Any) -> tuple[Any, ...]:
     """The operands of a product in the dtype that autocast, if it is on, runs products in. None stays None."""
-    device = tensors[0].device.type
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+    device = (rehearsal.device or tensors[0].device).type
+    is_available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)  # torch 2.11 can't trace that
+    if not is_available or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(

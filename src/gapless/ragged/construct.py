@@ -12,11 +12,11 @@ from ..kernels import segment
 from ..kernels.devices import on_device
 from ..kernels.offsets import Integers, checked
 from ..torch_private import never_compiled, only_inlined
-from .form import BATCH, STATIC, Form
+from .compiler import load_support
+from .form import Form
 from .layout import Layout
 from .tensor import RaggedTensor, mark, moves_by_kernel, stored
 from .time_order import time_order
-from .traced import Traced, validated
 
 
 @never_compiled
@@ -82,18 +82,14 @@ def from_padded(padded: torch.Tensor, lengths: torch.Tensor | Sequence[int]) -> 
 
 @only_inlined
 def from_packed(values: torch.Tensor, offsets: torch.Tensor | Sequence[int]) -> RaggedTensor:
-    """Views `(total, ...)` values as a batch in which item `i` is `values[offsets[i]:offsets[i + 1]]`.
-
-    Inside `torch.compile` it gives a stand-in that the compiler can trace. Return its `.values()`.
-    """
-    if torch.compiler.is_compiling() and isinstance(offsets, torch.Tensor) and values.dim() and offsets.dim() == 1:
-        dims = (BATCH, 0, *[STATIC] * (values.dim() - 1))
-        return Traced(values, validated(offsets.cpu(), values.size(0)), dims)  # type: ignore[return-value]
-    return _from_packed(values, offsets)
+    """Views `(total, ...)` values as a batch in which item `i` is `values[offsets[i]:offsets[i + 1]]`."""
+    if torch.compiler.is_dynamo_compiling():
+        load_support()
+    return from_packed_eagerly(values, offsets)
 
 
 @never_compiled
-def _from_packed(values: torch.Tensor, offsets: torch.Tensor | Sequence[int]) -> RaggedTensor:
+def from_packed_eagerly(values: torch.Tensor, offsets: torch.Tensor | Sequence[int]) -> RaggedTensor:
     _require_dense("values", values, rank=1)
     layout = Layout.of(checked(torch.as_tensor(offsets, device="cpu"), len(values)).lengths)
     x = mark(stored(values), Form.standard(layout, values.dim() - 1))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private import ignoring_overrides, never_compiled, storage_id
+from ..torch_private import ignoring_overrides, never_compiled, sees_subclasses, storage_id
 from . import batch_dims
 from .batch_dims import Source
 from .dispatch import BROADCASTING, ENGINE, RULES, VIEWS, Op, is_write, mixes_items, name_of, named
@@ -217,7 +217,7 @@ def _differentiate(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], found:
 @never_compiled
 def under_mode(op: Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Every op comes here while the program holds a ragged size."""
-    if types == (RaggedTensor,):
+    if types == (RaggedTensor,) and sees_subclasses():
         return RaggedTensor.__torch_function__(op, types, args, kwargs)
     operands = args if not kwargs and _SIMPLE.issuperset(map(type, args)) else leaves((args, kwargs))
     kinds = set(map(type, operands))

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..torch_private import SHARED_TENSORS, Uncompilable, as_plain_tensors, never_compiled
+from ..torch_private import SHARED_TENSORS, as_plain_tensors, methods_never_compiled, never_compiled
+from .compiler import WatchesForTheCompiler
 from .dispatch import Op, mixes_items, name_of, named
 from .form import Form
 from .layout import Layout, require_same_lengths
@@ -20,6 +21,7 @@ RESTORES_BATCH = frozenset(named("view reshape unflatten view_as reshape_as"))
 _SHARED = ("grad", *SHARED_TENSORS)  # results that others hold too, and so must not be retyped
 
 
+@methods_never_compiled
 class View(torch.Tensor):
     """An ordinary tensor, except that it may be linked to a batch's memory. Ops on it give plain tensors."""
 
@@ -27,7 +29,7 @@ class View(torch.Tensor):
     _strides: Any = None
     _enter: ClassVar[Callable[..., Any]]
 
-    __torch_dispatch__: Any = Uncompilable()
+    __torch_dispatch__: Any = WatchesForTheCompiler()
 
     @classmethod
     @never_compiled

@@ -87,6 +87,9 @@ class Layout:
             self._cache[key] = build()
         return self._cache[key]
 
+    def forget(self) -> None:
+        self._cache.clear()
+
     def index(self, key: Hashable, device: torch.device, build: Callable[[], Integers]) -> torch.Tensor:
         """An array that derives from this layout, built and sent to the device once."""
         return self.cached((key, queue_of(device)), lambda: on_device(build(), device))

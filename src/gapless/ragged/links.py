@@ -40,6 +40,10 @@ class Link:
         self._writes = _writes.setdefault(storage_id(self._memory()), _Writes())
         self._seen = self._changes()
 
+    def root(self) -> torch.Tensor:
+        """The tensor that is no copied view itself."""
+        return self._base if self._parent is None else self._parent.root()
+
     def _memory(self) -> torch.Tensor:
         return self._base._parts[0] if isinstance(self._base, Separate) else self._base
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.devices import Recent, on_device, on_gpu
+from ..kernels.devices import Recent, on_device, on_gpu, rehearsal
 from ..kernels.offsets import Integers
 from ..torch_private import PLAIN, is_transformed
 from .align import expanded, require_form
@@ -69,6 +69,8 @@ def needed_masks(masks: list[torch.Tensor], queries: Integers, keys: Integers) -
 
 def _once(read: Callable[..., Any], mask: torch.Tensor, *lengths: Integers) -> Any:
     """Reading a GPU's mask waits for all of its queued work, so a network's layers share what the first one found."""
+    if rehearsal.device is not None and mask.size(0) == 1:  # it can't be a padding mask, and a bias is always right
+        return None
     if not on_gpu(mask) or type(mask) not in PLAIN or mask.requires_grad or is_transformed():
         return read(mask, *lengths)
     return _read.get([mask], (read, *(each.tobytes() for each in lengths)), lambda: read(mask, *lengths))

@@ -16,7 +16,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ..torch_private import abandon_compilation, never_compiled
+from ..torch_private import methods_never_compiled, never_compiled
+from .compiler import is_seen_by_the_compiler
 from .layout import require_same_batch
 from .sizes import BatchSize, Each, Length, Origin, is_comparing_shapes
 from .watch import Watch, state, watch
@@ -55,6 +56,7 @@ def disagreement(what: str, kind: type[Exception] = ValueError) -> Exception:
     )
 
 
+@methods_never_compiled
 class Number:
     """Arithmetic gives another. One Python number or truth value is given only if the items agree on it."""
 
@@ -122,6 +124,7 @@ class _WhereNoModeIs:
         return lambda op, types, args=(), kwargs=None: Uneven._enter(op, args, kwargs or {})
 
 
+@methods_never_compiled
 class Uneven(Number):
     _enter: ClassVar[Callable[..., Any]]
     __torch_function__ = _WhereNoModeIs()
@@ -129,7 +132,6 @@ class Uneven(Number):
     @property
     def node(self) -> Any:
         """torch reads this only if the mode did not take the call."""
-        abandon_compilation()
         raise disagreement(f"{_described(self.each)} reached code that needs one number, or another thread")
 
     def __bool__(self) -> bool:
@@ -157,15 +159,13 @@ class UnevenInt(Uneven, torch.SymInt):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """An item's own size would pass `isinstance(size, int)`."""
-        abandon_compilation()
-        return int
+        return UnevenInt if is_seen_by_the_compiler() else int
 
 
 class UnevenFloat(Uneven, torch.SymFloat):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        abandon_compilation()
-        return float
+        return UnevenFloat if is_seen_by_the_compiler() else float
 
 
 NUMBERS = frozenset((Even, UnevenInt, UnevenFloat))

@@ -9,7 +9,15 @@ import numpy as np
 import torch
 
 from ..kernels.offsets import Integers
-from ..torch_private import Uncompilable, as_plain_tensors, memory_users, never_compiled, swap_contents, with_no_memory
+from ..torch_private import (
+    as_plain_tensors,
+    memory_users,
+    methods_never_compiled,
+    never_compiled,
+    swap_contents,
+    with_no_memory,
+)
+from .compiler import WatchesForTheCompiler
 from .construct import pack
 from .dispatch import Op, mixes_items, name_of
 from .numbers import disagreement, for_the_program
@@ -19,6 +27,7 @@ from .tensor import stored
 from .watch import state
 
 
+@methods_never_compiled
 class StandIn(torch.Tensor):
     _lengths: dict[int, Integers]  # of the dims in which the items differ
     _origin: Origin
@@ -62,7 +71,7 @@ class StandIn(torch.Tensor):
 class Prefix(StandIn):
     """Each item's tensor is the leading part of the longest, as with `arange(T)`. It is that one copy, marked."""
 
-    __torch_dispatch__: Any = Uncompilable()
+    __torch_dispatch__: Any = WatchesForTheCompiler()
 
 
 class Separate(StandIn):

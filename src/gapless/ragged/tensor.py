@@ -12,9 +12,16 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from ..kernels import segment
-from ..kernels.devices import host_tensor, needs_reference, on_device, on_gpu
+from ..kernels.devices import host_tensor, needs_reference, on_device, on_gpu, rehearsal
 from ..kernels.operator import FLOATS
-from ..torch_private import Uncompilable, as_plain_tensors, is_compiler_asking, never_compiled, sees_subclasses
+from ..torch_private import (
+    as_plain_tensors,
+    is_compiler_asking,
+    methods_never_compiled,
+    never_compiled,
+    sees_subclasses,
+)
+from .compiler import WatchesForTheCompiler
 from .dispatch import ELEMENTWISE, FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, RULES, SELF_CONTAINED, VIEWS, Op, named
 from .form import BATCH, STATIC, Form, inverse
 from .layout import Layout
@@ -30,6 +37,7 @@ _OWN_ORDER = frozenset(named("masked_fill"))  # pointwise, but the result does n
 _ITEMS_SHOWN = 6
 
 
+@methods_never_compiled
 class RaggedTensor(torch.Tensor):
     """A batch of items that differ in size, with no padding. Any op gives what it gives each item alone.
 
@@ -41,7 +49,7 @@ class RaggedTensor(torch.Tensor):
     _strides: Any = None  # that a dense batch would have after the same ops
     _fallback: ClassVar[Callable[..., Any]]
     _enter: ClassVar[Callable[..., Any]]
-    __torch_dispatch__: Any = Uncompilable()  # it would trace the packed values as if they were the batch
+    __torch_dispatch__: Any = WatchesForTheCompiler()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> RaggedTensor:
         raise TypeError("make a RaggedTensor with gapless.pack, from_padded or from_packed.")
@@ -88,7 +96,6 @@ class RaggedTensor(torch.Tensor):
         def transpose(self, dim0: Any, dim1: Any) -> Self: ...
 
     @property
-    @never_compiled
     def shape(self) -> torch.Size:  # type: ignore[override]
         if not sees_subclasses() or is_compiler_asking():  # both mean the storage
             with as_plain_tensors():
@@ -96,7 +103,6 @@ class RaggedTensor(torch.Tensor):
         shape = shape_of(self)
         return shape if state.is_inside else torch.Size(map(for_the_program, shape))
 
-    @never_compiled
     def size(self, dim: int | None = None) -> Any:
         if dim is None:
             return self.shape
@@ -106,53 +112,55 @@ class RaggedTensor(torch.Tensor):
         return size if state.is_inside else for_the_program(size)
 
     @property
-    @never_compiled
     def max_length(self) -> int:
         """The length of the longest item. With several ragged dims, it is the largest size in any of them."""
         return max(self._form.layout.longest)
+
+    @property
+    def _packed(self) -> torch.Tensor:
+        """What a compiled graph takes of a batch, beside its offsets."""
+        return stored(self)
+
+    @property
+    def _structure(self) -> str:
+        """What a compiled graph takes for granted."""
+        return f"{self._form.dims} {self._strides} {self._link is None}"
 
     # torch's own operator would turn the TypeError that names two dtypes or devices into "unsupported operand".
     def __matmul__(self, other: Any) -> Any:
         return torch.matmul(self, other) if isinstance(other, torch.Tensor) else NotImplemented
 
-    @never_compiled
     def values(self) -> torch.Tensor:
         """The packed values, `(total, *static dims)`, as a plain tensor that shares memory and gradients."""
         if self._link is None and self._form.layout.axes == 1:
             return stored(self)
         return self._enter(values_of, (self,), _NO_KEYWORDS)
 
-    @never_compiled
     def offsets(self) -> torch.Tensor:
         """`(batch + 1,)`: item `i` is `values()[offsets[i]:offsets[i + 1]]`."""
         return on_device(self._form.layout.starts.copy(), self.device)
 
-    @never_compiled
     def lengths(self) -> torch.Tensor:
         """`(batch,)`, or `(batch, ragged dims)` if there are several."""
         return on_device(host_lengths(self).numpy(), self.device)
 
     @property
-    @never_compiled
     def occupancy(self) -> float:
         """The share of the padded batch that would be real."""
         layout = self._form.layout
         cells = layout.batch * math.prod(layout.longest)
         return layout.total / cells if cells else 1.0
 
-    @never_compiled
     def padded(self, fill: float = 0) -> torch.Tensor:
         """A dense tensor of this shape, with `fill` after each item's end."""
         return _pad(stored(refreshed(self)), self._form, fill)
 
-    @never_compiled
     def mask(self) -> torch.Tensor:
         """True where `padded()` is real. It has the batch dim and the ragged dims, in their order."""
         layout, dims = self._form
         real = torch.ones(layout.total, dtype=torch.bool, device=self.device)
         return _pad(real, Form(layout, tuple(kind for kind in dims if kind != STATIC)), False)
 
-    @never_compiled
     def to_nested(self) -> torch.Tensor:
         """The batch as a jagged `torch.nested` tensor, with no copy. It needs one ragged dim, after the batch."""
         layout, dims = self._form
@@ -164,12 +172,10 @@ class RaggedTensor(torch.Tensor):
         values = stored(refreshed(self)).movedim(0, dims.index(0) - 1)
         return torch.nested.nested_tensor_from_jagged(values, self.offsets(), None, dims.index(0), shortest, longest)
 
-    @never_compiled
     def to_packed_sequence(self) -> PackedSequence:
         """A `(batch, length, ...)` or `(length, batch, ...)` batch as a `PackedSequence`. No item may be empty."""
         return pack_padded_sequence(self, host_lengths(self), self._form.batch_dim == 0, enforce_sorted=False)
 
-    @never_compiled
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter(self.unbind(0))
 
@@ -242,6 +248,9 @@ def marked(result: Any, form: Form) -> Any:
 
 def stored(x: torch.Tensor) -> torch.Tensor:
     """A plain view of the storage: for a ragged tensor, its values with the axes in the layout's order."""
+    if rehearsal.device is not None:  # no dispatch mode sees `as_subclass`
+        with as_plain_tensors():
+            return torch.ops.aten.alias(x)
     return x.as_subclass(torch.Tensor)
 
 

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..torch_private import add_outermost_mode, has_mode, only_inlined, remove_modes
+from ..torch_private import add_outermost_mode, has_mode, only_inlined, only_modes, remove_modes
 from .dispatch import Op
 
 
@@ -84,6 +84,17 @@ def inside(is_inside: bool = True) -> Iterator[None]:
         yield
     finally:
         state.is_inside = before
+
+
+@contextlib.contextmanager
+def as_another_program() -> Iterator[None]:
+    """Sizes that are made in here, and outlive it, don't keep the mode on for the program around it."""
+    before, state.watch = state.watch, _State.watch
+    try:
+        with inside(False), only_modes([]):
+            yield
+    finally:
+        state.watch = before
 
 
 @contextlib.contextmanager
