@@ -49,6 +49,22 @@ def test_halves(dtype):
         check_linear(tokens, inputs, 128, is_packed, dtype)
 
 
+def check_widened(tokens, inputs, outputs, is_packed, dtype):
+    x, weight, bias = (
+        torch.randn(tokens, inputs),
+        (torch.randn(outputs, inputs) / inputs**0.5).to(dtype),
+        torch.randn(outputs),
+    )
+    weights = Weights.packed(weight[None, :, None]) if is_packed else Weights.in_place(weight)
+    assert_near(linear.multiply(x, weights.widened(), bias), F.linear(x.double(), weight.double(), bias.double()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_weights_with_fp32_activations(dtype):
+    for tokens, inputs, is_packed in itertools.product((1, 55), (33, 1100), (False, True)):
+        check_widened(tokens, inputs, 120, is_packed, dtype)
+
+
 @pytest.mark.parametrize("epilogue", EPILOGUES[1:], ids=str)
 def test_an_epilogue_is_the_same_in_each_kernel(threads, epilogue):
     threads(3)

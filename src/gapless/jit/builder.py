@@ -183,10 +183,10 @@ class Builder:
                 yield option
 
     @contextmanager
-    def tasks(self) -> Iterator[Value]:
-        """Loops over task numbers. Threads take them in order, each the next when it is free."""
+    def tasks(self, count: Value | None = None) -> Iterator[Value]:
+        """Loops over task numbers, up to `count` or the launch's. Each thread takes the next when it is free."""
         task = self.variable(self._claim(NEXT_TASK))
-        with self.repeat(lambda: task < self._block[TASK_COUNT]):
+        with self.repeat(lambda: task < (self._block[TASK_COUNT] if count is None else count)):
             yield task.get()
             task.set(self._claim(NEXT_TASK))
 

@@ -35,7 +35,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 def multiply(
     x: torch.Tensor, weights: Weights, bias: torch.Tensor | None, epilogue: Epilogue = _NOTHING, *operands: torch.Tensor
 ) -> torch.Tensor:
-    """For plain CPU tensors of the weights' dtype. `x` is `(..., depth)`, and the operands have the result's shape."""
+    """For plain CPU tensors that fit the format. `x` is `(..., depth)`, and the operands have the result's shape."""
     shape = (*x.shape[:-1], weights.shape.outputs)
     fits = x.shape[-1:] == (weights.shape.depth,) and (bias is None or bias.shape == shape[-1:])
     if not fits or any(operand.shape != shape for operand in operands):
@@ -88,7 +88,7 @@ def _prepared(
     tokens, result = size[:-1].numel(), (*size[:-1], shape.outputs)
     strides = {f"{name}_stride": shape.outputs for name in ("out", *epilogue.operands)}
     launch = launch_of(shape, format, epilogue, tokens, x_stride=shape.depth, **strides)
-    is_large = tokens * shape.outputs * format.dtype.itemsize >= LARGE_BYTES
+    is_large = tokens * shape.outputs * format.activations.itemsize >= LARGE_BYTES
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *operands: torch.Tensor) -> torch.Tensor:
         out = new_result(result, x.dtype) if is_large else x.new_empty(result)

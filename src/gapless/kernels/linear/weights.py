@@ -20,9 +20,16 @@ class Format(NamedTuple):
     width: int  # the outputs of a panel
     is_packed: bool  # or else the weight is `(outputs, inputs)`, as torch stores it
     is_paired: bool  # two neighbouring bf16 inputs share a lane
+    is_widened: bool = False  # the weights are halves, and all else is fp32
 
     def __str__(self) -> str:
-        return f"{self.dtype}, {'packed' if self.is_packed else 'plain'} by {self.width}" + ", pairs" * self.is_paired
+        layout = f"{self.dtype}, {'packed' if self.is_packed else 'plain'} by {self.width}"
+        return layout + ", pairs" * self.is_paired + ", widened" * self.is_widened
+
+    @property
+    def activations(self) -> torch.dtype:
+        """The dtype of the input, the bias and the result."""
+        return torch.float32 if self.is_widened else self.dtype
 
 
 class Shape(NamedTuple):
@@ -81,6 +88,10 @@ class Weights(NamedTuple):
             cells[:, whole] = 0
             cells[:, whole, : shape.outputs % format.width] = source[:, whole * format.width :]
         return weights
+
+    def widened(self) -> Weights:
+        """The same halves, for a product with fp32."""
+        return self._replace(format=self.format._replace(is_widened=True))
 
     def unpacked(self) -> torch.Tensor:
         """A new `(groups, outputs, taps, channels)`."""

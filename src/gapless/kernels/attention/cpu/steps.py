@@ -54,6 +54,10 @@ class Heads:
     def at(self, row: Value, head: Value) -> Matrix:
         return Matrix(self._data + (row * self._row + head * self._head), self._row)
 
+    def heads_at(self, row: Value, head: Value) -> Matrix:
+        """A matrix whose rows are the heads from this one on."""
+        return Matrix(self.at(row, head).data, self._head)
+
 
 class Pairs:
     """An argument with an entry for each query and key: dense with four dims, or packed as `(pairs, heads)`."""

@@ -76,6 +76,6 @@ def launch_of(shape: Shape, format: Format, epilogue: Epilogue, tokens: int, **s
     if format.is_packed or not is_few:
         panels = panel_table([shape], [0], format.width)
         return product_launch(format, epilogue, panels, shape.depth, tokens, scale=None, **strides)
-    code, tasks = dense_product_of_few(format.dtype, epilogue), -(-shape.outputs // FEW_ROWS)
+    code, tasks = dense_product_of_few(format.dtype, format.activations, epilogue), -(-shape.outputs // FEW_ROWS)
     sizes = {"rows": shape.outputs, "depth": shape.depth, "tokens": tokens}
     return Launch(code, tasks, shape.outputs * shape.depth * tokens, CHANGING + epilogue.operands, **sizes, **strides)

@@ -15,9 +15,10 @@ _AHEAD = 128  # weights
 
 
 @kernel
-def dense_product_of_few(k: Builder, dtype: torch.dtype, epilogue: Epilogue) -> None:
+def dense_product_of_few(k: Builder, stored: torch.dtype, dtype: torch.dtype, epilogue: Epilogue) -> None:
+    """`stored` is the dtype of the weights."""
     rows, columns, tokens = k.integer("rows"), k.integer("depth"), k.integer("tokens")
-    x, weights = Matrix(k.pointer("x", dtype), k.integer("x_stride")), Matrix(k.pointer("values", dtype), columns)
+    x, weights = Matrix(k.pointer("x", dtype), k.integer("x_stride")), Matrix(k.pointer("values", stored), columns)
     bias, out = k.pointer("bias", dtype), Matrix(k.pointer("out", dtype), k.integer("out_stride"))
     sums, height = new_tile(k, dtype, FEW_TOKENS, FEW_ROWS), 3 * (k.target.registers // 16)
     finish = Finish.declare(k, epilogue, dtype)

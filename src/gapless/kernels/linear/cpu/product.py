@@ -65,19 +65,20 @@ def dense_product(k: Builder, format: Format, epilogue: Epilogue) -> None:
 
 def write_product(k: Builder, format: Format, epilogue: Epilogue, taps: int, find: Find) -> None:
     """A task is `block` tokens, and one of `parts` runs of panels."""
-    dtype, width, pair = format.dtype, format.width, 1 + format.is_paired
-    held = PAIR if format.is_paired else dtype
-    x = Matrix(k.pointer("x", dtype).view(held), k.integer("x_stride") // pair)
+    dtype, width, pair = format.activations, format.width, 1 + format.is_paired
+    held = PAIR if format.is_paired else format.dtype
+    x_held, x_pair = (dtype, 1) if format.is_widened else (held, pair)
+    x = Matrix(k.pointer("x", dtype).view(x_held), k.integer("x_stride") // x_pair)
     out, finish = Matrix(k.pointer("out", dtype), k.integer("out_stride")), Finish.declare(k, epilogue, dtype)
-    weights, panels = k.pointer("values", dtype).view(held), k.pointer("panels", torch.int64)
+    weights, panels = k.pointer("values", format.dtype).view(held), k.pointer("panels", torch.int64)
     bias, scale = k.pointer("bias", dtype), k.pointer("scale", compute_dtype(dtype))
     tokens, block, parts, panel_count = map(k.integer, ("tokens", "block", "parts", "panel_count"))
     channels = k.integer("depth") // (taps * pair)
     rows, sums = k.scratch(torch.int64, taps * MOST_TOKENS), new_tile(k, dtype, MOST_TOKENS, width)
-    zeros = k.scratch(held, _CHUNK)
+    zeros = k.scratch(x_held, _CHUNK * pair // x_pair)
     transposed = None if format.is_packed else new_tile(k, held, _CHUNK, width)
-    for at, _ in k.strips(_CHUNK, k.lanes(held)):
-        zeros.store(at, k.vector(0, held))
+    for at, _ in k.strips(_CHUNK * pair // x_pair, k.lanes(x_held)):
+        zeros.store(at, k.vector(0, x_held))
     height = tile_height(k.target, format)
     span = minimum(channels, _CHUNK)
     taps_together = k.value(_CHUNK, torch.int64) // span
@@ -103,7 +104,8 @@ def write_product(k: Builder, format: Format, epilogue: Epilogue, taps: int, fin
                     ahead = Matrix(panel + where(is_last, width * channels, channel + span), channels)
                 with k.loop(0, tiles) as tile:
                     token, size = tile * short + minimum(tile, taller), short + (tile < taller).to(torch.int64)
-                    source = Source(x.at(0, column // pair + channel), rows + (tap * MOST_TOKENS + token), zeros)
+                    inputs = x.at(0, (column + channel * pair) // x_pair)
+                    source = Source(inputs, rows + (tap * MOST_TOKENS + token), zeros)
                     # Each tile prefetches its own share of the next chunk.
                     is_first, mine = (tap + channel).equals(0), ahead.at(tile * _STEP % width)
                     place = first + token, output
@@ -147,6 +149,13 @@ def _multiply(
     held, lanes = chunk.weights.dtype, k.lanes(sums.data.dtype)
     strip = range(0, sums.row, lanes)
     totals = [[k.variable(k.vector(0, sums.data.dtype)) for _ in strip] for _ in range(height)]
+
+    def add(starts: list[Pointer], channel: Value, vectors: list[Value]) -> None:
+        for start, row in zip(starts, totals, strict=True):
+            factor = k.vector(start[channel], start.dtype)
+            for total, vector in zip(row, vectors, strict=True):
+                total.fma(factor, vector)
+
     with k.loop(0, chunk.taps) as tap:
         rows = [source.rows[tap * MOST_TOKENS + i] for i in range(height)]
         starts = [source.x.at(row).data.or_else(row >= 0, source.zeros) for row in rows]
@@ -158,10 +167,11 @@ def _multiply(
             else:
                 ahead.at(step >> 4).data.prefetch((step & 15) * _STEP, level=2)
             vectors = [chunk.weights.load(step * sums.row + at) for at in strip]
-            for start, row in zip(starts, totals, strict=True):
-                factor = k.vector(start[channel], held)
-                for total, vector in zip(row, vectors, strict=True):
-                    total.fma(factor, vector)
+            if held == PAIR and source.x.data.dtype != PAIR:  # a bf16 is the upper half of its fp32
+                add(starts, 2 * channel, [(vector << 16).view(torch.float32) for vector in vectors])
+                add(starts, 2 * channel + 1, [(vector & 0xFFFF0000).view(torch.float32) for vector in vectors])
+            else:
+                add(starts, channel, vectors)
     cells = [(sums.at(i, at).data, row[j]) for i, row in enumerate(totals) for j, at in enumerate(strip)]
     with k.when(~is_first):
         for cell, total in cells:
