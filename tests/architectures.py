@@ -246,3 +246,26 @@ def compare_frozen(model, head):
             assert (found[path].shape, found[path].dtype) == (x.shape, x.dtype), (case, path)
             assert (error := distance(found[path], x)) <= 1e-4, (case, path, error)
     return next((reason for module, reason in report.eager_calls if module == name), None), report
+
+
+def generating_head(name):
+    return next((head for head in ("seq2seq", "causal") if name in HEADS[head]), None)
+
+
+def compare_generation(model, head):
+    """Raises if an accelerated model generates other logits than the stock one. Returns why it ran as stock, if so."""
+    inputs = batch(model, "causal", "left" if head == "causal" else "right", labels=False)
+    options = {"max_new_tokens": 6, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    report = gl.AccelerateReport()
+    fast = gl.accelerate(copy.deepcopy(model), report=report)
+    for beams in (1, 2):
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                expected = copy.deepcopy(model).generate(**inputs, **options, num_beams=beams)
+            except Exception:
+                return "the stock model can't generate"
+            found = fast.generate(**inputs, **options, num_beams=beams)
+        assert (error := distance(torch.stack(found.logits), torch.stack(expected.logits))) <= 1e-4, (beams, error)
+        assert torch.equal(found.sequences, expected.sequences), beams
+    reasons = [x.removeprefix("in generate, ") for x in report.stock_calls if x.startswith("in generate")]
+    return reasons[0] if reasons else None if fast.generate.tally.packed else "it has its own generate"

@@ -7,7 +7,7 @@ _collects = _gc.isenabled()
 _gc.disable()
 try:
     from . import equivariant, sparse
-    from .adapters import AccelerateReport, accelerate, freeze, register_adapter, restore
+    from .adapters import AccelerateReport, accelerate, freeze, generate, register_adapter, restore
     from .autobatch import MapReport, map
     from .frozen.report import FreezeReport
     from .kernels.devices import SlowPathWarning
@@ -22,6 +22,6 @@ finally:
 __version__ = "0.1.0"
 __all__ = [
     "AccelerateReport", "FreezeReport", "Inspection", "MapReport", "RaggedTensor", "SlowPathWarning",
-    "TokenBatchSampler", "accelerate", "collate", "equivariant", "freeze", "from_packed", "from_padded", "inspect",
-    "map", "pack", "register_adapter", "register_collate", "register_rule", "restore", "sparse",
+    "TokenBatchSampler", "accelerate", "collate", "equivariant", "freeze", "from_packed", "from_padded", "generate",
+    "inspect", "map", "pack", "register_adapter", "register_collate", "register_rule", "restore", "sparse",
 ]  # fmt: skip

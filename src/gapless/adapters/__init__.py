@@ -3,6 +3,7 @@
 from .apply import accelerate, restore
 from .custom import register_adapter
 from .freezing import freeze
+from .prompts import generate
 from .report import AccelerateReport
 
-__all__ = ["AccelerateReport", "accelerate", "freeze", "register_adapter", "restore"]
+__all__ = ["AccelerateReport", "accelerate", "freeze", "generate", "register_adapter", "restore"]

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import nn
 
-from . import custom, dense, e3nn, mace, nequip, pipelines, pruned, sevennet, transformers
+from . import custom, dense, e3nn, generating, mace, nequip, pipelines, pruned, sevennet, transformers
 from .example import Example
 from .report import AccelerateReport, Log
 
@@ -16,7 +16,7 @@ Model = TypeVar("Model")  # a module or a pipeline
 _ADAPTERS: dict[str, list[Any]] = {
     "sparse": [pruned],
     "equivariant": [e3nn, mace, nequip, sevennet],
-    "ragged": [transformers],
+    "ragged": [transformers, generating],
     "dense": [dense],
 }
 _NOTHING = (

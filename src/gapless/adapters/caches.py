@@ -1,9 +1,10 @@
 """Hugging Face's key-value caches, whose padding is unknown after a packed call."""
 
 import contextlib
+import copy
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +32,31 @@ def is_empty(cache: Any) -> bool:
 def _holds_tokens(layer: Any) -> bool:
     held = [x for part in vars(layer).values() for x in (part.values() if isinstance(part, dict) else [part])]
     return hasattr(layer, "max_cache_len") or any(isinstance(x, torch.Tensor) and x.dim() > 1 for x in held)
+
+
+def fill_when_read(cache: Any, fill: Callable[[], None]) -> Any:
+    """Until then it is of a subclass. Most callers never look at the cache that `generate` returns."""
+    vars(cache)["gapless_fill"] = fill
+    cache.__class__ = _unfilled(type(cache))
+    return cache
+
+
+@functools.cache
+def _unfilled(kind: type) -> type:
+    def attribute(cache: Any, name: str) -> Any:
+        if name == "__class__":
+            return kind
+        unfilled, cache.__class__ = type(cache), kind
+        fill = vars(cache).pop("gapless_fill")
+        empty = copy.deepcopy(vars(cache))
+        try:
+            fill()
+        except BaseException:
+            cache.__dict__, cache.__class__ = empty | {"gapless_fill": fill}, unfilled
+            raise
+        return getattr(cache, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": attribute, "__module__": kind.__module__})
 
 
 @contextlib.contextmanager

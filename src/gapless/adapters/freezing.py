@@ -14,7 +14,7 @@ from ..frozen.weights import FIXED, FrozenParameter, FrozenWeight, Slabs, frozen
 from ..sparse.layers import SparseLayer
 from ..sparse.sites import conv1d_class
 from ..torch_private import CONVERT_MODULE, own_parameters, pruning_mask
-from . import pipelines, transformers
+from . import generating, pipelines, transformers
 from .apply import accelerate, module_of, restore
 from .example import Example
 from .model_state import is_trusted
@@ -43,6 +43,7 @@ def freeze(model: Model, *, example: Any = None, report: FreezeReport | None = N
     is_on_cpu = all(x.is_cpu for x in (*module.parameters(), *module.buffers()))
     twin = _copy(module, is_on_cpu)
     context = Context(is_trusted, explain, report)
+    generating.install(twin, context.report)
     if not is_on_cpu:
         accelerate(twin, report=AccelerateReport())
         context.report.eager_calls[type(twin).__name__, "it is not on the CPU, so it is only accelerated"] = 0

@@ -1,7 +1,9 @@
 """Runs a forward pass once on tensors whose sizes are symbols, and gives its graph. It leaves no trace."""
 
 import gc
+import os
 import random
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,10 @@ from .signature import Signature
 from .sizes import settled, value_of
 from .state import State
 from .trees import Build, builder_of, identities, with_tensors
+
+capturing = threading.RLock()  # to be held during a capture, which changes the module's attributes for a while
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=capturing.acquire, after_in_parent=capturing.release, after_in_child=capturing.release)
 
 
 class Capture(NamedTuple):
@@ -66,7 +72,7 @@ def _generator_marks() -> Any:
 
 class Tracer:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors, self._symbolic, self._recorder = tensors, SymbolicTensors(), Recorder(self._read)
+        self._tensors, self._symbolic, self._recorder = tensors, SymbolicTensors(), Recorder(self._read, tensors[0].device)
         self._signature = Signature(tensors, self._symbolic)
         names = [expression_of(size).name for size in self._symbolic.sizes]
         self._hints, self._real = dict(zip(names, self._signature.hints, strict=True)), dict[Node, Any]()
@@ -75,7 +81,7 @@ class Tracer:
         recorder, tensors = self._recorder, self._tensors
         with torch.inference_mode(), self._symbolic.mode:
             fakes = [
-                torch.empty(shape, dtype=x.dtype) for shape, x in zip(self._signature.shapes, tensors, strict=True)
+                torch.empty(shape, dtype=x.dtype, device=x.device) for shape, x in zip(self._signature.shapes, tensors, strict=True)
             ]
             inputs = [recorder.add_input(fake, number) for number, fake in enumerate(fakes)]
             self._real.update(zip(inputs, tensors, strict=True))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any
@@ -24,7 +22,7 @@ from ..torch_private import (
     never_compiled,
 )
 from .arena import Arena
-from .capture import capture
+from .capture import capture, capturing
 from .graph import Misfit, Uncapturable, reason_for
 from .lowering import Shared
 from .moves import IdOutOfRange
@@ -33,6 +31,7 @@ from .report import Captured, FreezeReport
 from .runner import Runner
 from .state import State
 from .trees import kind_of
+from .widen import widen
 
 NO_TRAINING = "a frozen model is for inference only. Train the original model, and then freeze it again."
 _NO_GRADIENTS = (
@@ -43,11 +42,6 @@ _MOST_PROGRAMS = 8  # for one kind of call
 _MOST_FAILURES = 2  # the first call may only have set something up
 _MOST_KINDS = 32
 _is_inside_eager = ContextVar("is_inside_eager", default=False)
-_capturing = threading.RLock()  # held during a capture, which changes the module's attributes for a while
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_capturing.acquire, after_in_parent=_capturing.release, after_in_child=_capturing.release
-    )
 
 
 class Context:
@@ -62,6 +56,7 @@ class Context:
     ) -> None:
         self.is_trusted, self.explain, self.report = is_trusted, explain, report or FreezeReport()
         self.arena, self.shared = Arena(), Shared()
+        self.widens = False  # whether programs compute in fp32, and return that, where the model has halves
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved frozen model names this class. It captures anew."""
@@ -156,7 +151,7 @@ class FrozenForward:
         if is_any_autocast_enabled() or is_transformed():
             raise Uncapturable("it runs under autocast or a transform")
         if self._state is None or self._hooks_seen != hooks_ever_added() or not self._state.is_unchanged():
-            with _capturing:
+            with capturing:
                 self._look_again()
         if self._has_hooks and _is_inside_eager.get():  # they may collect outputs for the module around this one
             raise Uncapturable("a module inside it has a hook")
@@ -192,7 +187,7 @@ class FrozenForward:
                 continue
         if len(runners) >= _MOST_PROGRAMS or kind.failures >= _MOST_FAILURES:
             raise Uncapturable(kind.reason)
-        with _capturing:
+        with capturing:
             if kind.runners is runners:  # or else another thread has captured meanwhile
                 try:
                     kind.runners = [*runners, self._capture(args, kwargs, tensors)]
@@ -208,6 +203,8 @@ class FrozenForward:
             raise Uncapturable("it is called with no tensor")
         captured = capture(self._module, self.__wrapped__, args, kwargs, tensors)
         with no_collection(), torch.inference_mode():
+            if self._context.widens:
+                widen(captured.graph)
             program = Program(captured, tensors, self._context.shared)
         self._context.report.programs.append(Captured(self._name, program.kernel_count(), dict(program.torch_calls())))
         return Runner(program, self._context.arena)

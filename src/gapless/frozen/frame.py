@@ -74,7 +74,7 @@ class Frame:
 
     def _looked_up(self, node: Node, weight: Node, ids: Node) -> Formula | None:
         """An embedding of positions is read from its table, which saves a copy for each item."""
-        table = self._low.constant(weight)
+        table = self._low.table(weight)
         if (
             table is None
             or not self.space

@@ -17,6 +17,7 @@ from .sources import Sources, sources_of
 from .steps import Call, Export, Import, Map, Read, Step
 from .views import Axis, Buffer, Columns, View, contiguous_strides, new_view, run_of
 from .weights import FrozenWeight, Matrix, matrix_of
+from .widen import stored
 
 Rule = Callable[..., View | None]
 RULES: dict[str, Rule] = {}
@@ -34,8 +35,10 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 
 class Lowering:
-    def __init__(self, graph: Graph, shared: Shared) -> None:
-        self.hints, self.shared = graph.hints, shared
+    """With `is_for_gpu`, the products are torch's, so no weight is packed."""
+
+    def __init__(self, graph: Graph, shared: Shared, is_for_gpu: bool = False) -> None:
+        self.hints, self.shared, self.is_for_gpu = graph.hints, shared, is_for_gpu
         self.steps: list[Step] = []
         self.views: dict[Node, View] = {}
         self.sources: dict[Node, Sources] = {}
@@ -67,10 +70,19 @@ class Lowering:
         """None if it isn't one."""
         return node.evaluate(self.constants, {}) if self.sources[node].is_constant else None
 
+    def table(self, node: Node) -> Any:
+        """An embedding's weight as it is stored, or None if that isn't a constant."""
+        return self.constant(stored(node))
+
     def matrix(self, node: Node, groups: int = 1, is_transposed: bool = False) -> Matrix:
         """Of a constant weight. A plain parameter, such as one that an embedding shares, is read where it is."""
         if node.name == "permute" and node.args[1] == [1, 0]:
             return self.matrix(node.args[0], groups, not is_transposed)
+        if self.is_for_gpu:
+            weight = self.constant(node)
+            return Weights.in_place(weight.T if is_transposed else weight)
+        if stored(node) is not node:
+            return self.matrix(stored(node), groups, is_transposed).widened()
         weight = node.constant
         if isinstance(weight, FrozenWeight):
             if (weight.is_transposed, weight.matrix.shape.groups) == (is_transposed, groups):

@@ -52,10 +52,14 @@ class Traced:
 
 
 class Recorder(TorchDispatchMode):
-    """It must run in inference mode, where ops such as `linear` arrive whole. `evaluate` gives a node's real value."""
+    """It must run in inference mode, where ops such as `linear` arrive whole. `evaluate` gives a node's real value.
 
-    def __init__(self, evaluate: Callable[[Node], Any]) -> None:
+    Tensors may be on the CPU or on `device`.
+    """
+
+    def __init__(self, evaluate: Callable[[Node], Any], device: torch.device) -> None:
         super().__init__()
+        self._devices = {torch.device("cpu"), device}
         self.nodes: list[Node] = []
         self.checks: list[Node] = []
         self.failure: str | None = None  # the model's own code may catch it
@@ -111,10 +115,11 @@ class Recorder(TorchDispatchMode):
 
     def _node(self, op: Any, name: str, args: tuple[Any, ...], kwargs: Any, result: torch.Tensor) -> Node:
         """Ops that mean the same get one spelling."""
+        device = getattr(args[0], "device", None) if args else None
         args, kwargs = mapped(self.node_of, (args, kwargs))
         shape, first = tuple(result.shape), args[0] if args else None
         if isinstance(first, Node):
-            if name in _CASTS and result.is_cpu:
+            if name in _CASTS and result.device == device:
                 op, args, kwargs, name = aten.to.dtype, (first, result.dtype, False, False, None), {}, "alias"
             if result.dtype == first.dtype and name in _KEEPS_VALUES - _DROPOUTS:
                 return first
@@ -127,7 +132,7 @@ class Recorder(TorchDispatchMode):
         return self._add(Node(op, args, kwargs, shape, result.dtype))
 
     def _note(self, result: torch.Tensor, node: Node, args: tuple[Any, ...], name: str) -> torch.Tensor:
-        if not result.is_cpu or result.layout != torch.strided:
+        if result.device not in self._devices or result.layout != torch.strided:
             raise Uncapturable(f"{name} gives a tensor that is not a strided one on the CPU")
         first = self._trace(args[0]) if args and isinstance(args[0], torch.Tensor) else None
         if first is None or storage_id(result) != storage_id(first.fake) or name == "lift_fresh":
@@ -199,14 +204,13 @@ class Recorder(TorchDispatchMode):
         if id(x) not in self._traced:
             if hasattr(x, "fake_mode"):
                 raise Uncapturable("it makes a tensor in a way that torch's dispatcher doesn't show")
-            if not x.is_cpu or x.layout != torch.strided:
+            if x.device not in self._devices or x.layout != torch.strided:
                 raise Uncapturable("it uses a tensor that is not a strided one on the CPU")
             with outside_dispatch_modes():  # an alias keeps the memory, even if `x.data` is replaced
                 constant = x if isinstance(x, FrozenWeight) else x.detach()
             node = self._add(Node(None, shape=tuple(x.shape), dtype=x.dtype, constant=constant))
-            self._traced[id(x)] = Traced(
-                x, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype), Memory(node, True), []
-            )
+            fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            self._traced[id(x)] = Traced(x, fake, Memory(node, True), [])
         return self._traced[id(x)]
 
     def _add(self, node: Node) -> Node:

@@ -36,6 +36,9 @@ class Sparse(NamedTuple):
         pattern = spmm.Pattern.of(matrix)
         return Sparse(pattern, matrix.flatten()[pattern.places()], Shape(*weight.shape))
 
+    def widened(self) -> Sparse:
+        return self._replace(data=self.data.float())
+
     def unpacked(self) -> torch.Tensor:
         return spmm.dense(self.data, self.pattern).view(self.shape).clone()
 

@@ -238,7 +238,7 @@ def cat(low: Lowering, node: Node, parts: list[Node], dim: int) -> View | None:
 
 @formula_rule("embedding")
 def embedding(low: Lowering, node: Node, weight: Node, ids: Node, *_: Any) -> View | None:
-    table, rank = low.constant(weight), len(ids.shape)
+    table, rank = low.table(weight), len(ids.shape)
     if table is None or not table.numel():
         return None
     view = low.views.get(ids)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...kernels.linear import DTYPES
 from ..graph import Node
 from ..lowering import Lowering, rule
 from ..steps import Product
@@ -42,4 +43,5 @@ def has_constant_weights(low: Lowering, node: Node, x: Node, weight: Node, bias:
     """And one dtype, for which we have the faster kernel."""
     constants = [weight] if bias is None else [weight, bias]
     is_alike = all(each.dtype == node.dtype for each in (x, *constants))
-    return is_alike and has_kernel(node.dtype) and all(low.sources[each].is_constant for each in constants)
+    is_fastest = has_kernel(node.dtype) or (low.is_for_gpu and node.dtype in DTYPES)
+    return is_alike and is_fastest and all(low.sources[each].is_constant for each in constants)
