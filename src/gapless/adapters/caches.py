@@ -60,8 +60,11 @@ def _unfilled(kind: type) -> type:
 
 
 @contextlib.contextmanager
-def continuing(cache: Any, mask: torch.Tensor) -> Iterator[None]:
-    """Lets a stock call that hides the cache's padding work on plain tensors. Afterwards that is unknown again."""
+def continuing(cache: Any, mask: torch.Tensor, obeys_mask: Callable[[Callable[[float], Any]], bool]) -> Iterator[None]:
+    """Lets a stock call that hides the cache's padding work on plain tensors. Afterwards that is unknown again.
+
+    `obeys_mask` is given a function that copies the cache, with a number of its choice in the padding.
+    """
     held = [
         (layer, name, x)
         for layer in getattr(cache, "layers", ())
@@ -77,8 +80,16 @@ def continuing(cache: Any, mask: torch.Tensor) -> Iterator[None]:
             seen = mask[:, None, past - x.size(2) : past, None].to(x.device) != 0
             is_hidden[id(unknown)] = not (unknown & seen).any()
         if is_hidden[id(unknown)]:
-            setattr(layer, name, finite_data(x))
             taken.append((layer, name, x, unknown, past))
+
+    def filled(number: float) -> Any:
+        plain = {id(x): finite_data(x).detach().masked_fill(unknown, number) for _, _, x, unknown, _ in taken}
+        return copy.deepcopy(cache, plain)
+
+    if taken and not obeys_mask(filled):
+        taken = []
+    for layer, name, x, _, _ in taken:
+        setattr(layer, name, finite_data(x))
     try:
         yield
     finally:

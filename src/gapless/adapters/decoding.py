@@ -15,8 +15,9 @@ from ..generation.engine import Engine
 from ..generation.prepared import Prepared
 from ..generation.sampling import Sampling
 from ..generation.schedule import Sequence, Source
-from .generation_limits import check_cache, check_model, check_settings, checked_inputs, stock_forward
+from .generation_limits import check_cache, check_model, check_settings, checked_inputs
 from .pipelines import zeros_at_padding
+from .rehearsal import Forward, stock_forward
 from .searches import Request, new_search, output_of
 
 
@@ -94,9 +95,8 @@ class Call:
         return runner, [Sequence(row[pads:], pads, source) for row, pads, source in rows]
 
     def _runner(self, has_positions: bool, width: int, reach: int) -> Any:
-        logits = functools.partial(_logits, self._model, has_positions)
         inputs = functools.partial(probe, SHORTEST_PROBE, width, self._model.dtype, self._model.device)
-        return self._prepared.runner((has_positions, width), logits, inputs, reach)
+        return self._prepared.runner((has_positions, width), Forward(self._model, has_positions), inputs, reach)
 
     def _sources(self, request: Request, states: torch.Tensor, runner: Any) -> list[Any]:
         """One for each row. `generate` has repeated an item's states for each of its beams or samples."""
@@ -116,16 +116,3 @@ class Call:
         if not all(map(len, items)):
             raise Uncapturable("an item is empty")
         return [source for source in map(Source, items) for _ in range(copies)]
-
-
-def _logits(model: Any, has_positions: bool, *inputs: torch.Tensor) -> torch.Tensor:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    ids, mask, positions, states, source_mask = inputs
-    arguments: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
-    if has_positions:
-        arguments["position_ids"] = positions
-    if model.config.is_encoder_decoder:
-        arguments = {f"decoder_{name}": x for name, x in arguments.items()}
-        arguments |= {"encoder_outputs": BaseModelOutput(last_hidden_state=states), "attention_mask": source_mask}
-    return stock_forward(model)(**arguments, use_cache=False, return_dict=True).logits

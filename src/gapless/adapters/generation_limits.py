@@ -1,29 +1,22 @@
 """Which calls of `generate` run packed. Each check raises `Uncapturable` with the reason why one runs as stock."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import nn
 
-from ..frozen.forward import FrozenForward
 from ..frozen.graph import Uncapturable
 from ..kernels.devices import has_kernels
 from ..kernels.linear import DTYPES
 from ..torch_private import global_hooks, hooks_of, is_any_autocast_enabled, is_observed, is_transformed
 from .caches import is_cache, is_empty
 from .model_state import is_trusted
+from .rehearsal import stock_forward
 from .searches import Request
-from .transformers import PackedForward
 
 # What the stock loops call on the model. We cover `transformers`' general versions.
 _PARTS_OF_LOOPS = ("_sample", "_beam_search", "_prefill", "_update_model_kwargs_for_generation")
 _CHANGE_NO_LOGITS = ("use_cache", "cache_position")
-
-
-def stock_forward(module: nn.Module) -> Callable[..., Any]:
-    forward = module.forward
-    return forward.__wrapped__ if isinstance(forward, PackedForward | FrozenForward) else forward
 
 
 def check_model(model: Any) -> None:
@@ -91,7 +84,7 @@ def checked_inputs(model: Any, request: Request) -> tuple[list[int], bool]:
 
 
 def _changes_no_logits(name: str, x: Any) -> bool:
-    if x is None or is_cache(x) or name in _CHANGE_NO_LOGITS:
+    if x is None or (type(x) is dict and not x) or is_cache(x) or name in _CHANGE_NO_LOGITS:
         return True
     return (name.startswith("output_") and x is False) or (name == "logits_to_keep" and type(x) is int)
 

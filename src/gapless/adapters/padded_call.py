@@ -61,6 +61,7 @@ class PaddedCall:
             output, attempt = self._run_packed(arguments, self._state)
             self.sides = attempt.tokens.sides
             self._settle_attributes()
+            _require_returned_caches(arguments, output)
             return self._finished(output, attempt, zeros)
         except Exception as error:
             self._undo(arguments)
@@ -181,6 +182,14 @@ def _on_threads(count: int) -> Iterator[None]:
 
 def _parts(output: Any) -> list[Any]:
     return list(output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output])
+
+
+def _require_returned_caches(arguments: Arguments, output: Any) -> None:
+    """Only what is in the output learns how to compute its padding."""
+    for cache in filter(is_cache, arguments.values()):
+        is_filled = PaddedTensor in map(type, tensors_by_path(cache).values())
+        if is_filled and not any(part is cache for part in _parts(output)):
+            raise Declined("it fills a cache that it does not return")
 
 
 def _is_optional(path: Path) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ..kernels.devices import warn_once
-from ..padded import PaddedTensor, Side, each_row
+from ..padded import Modes, PaddedTensor, Side, each_row
 from ..padded.outputs import padding_is_discarded
 from ..ragged import RaggedTensor
 from ..torch_private import is_transformed
@@ -98,11 +98,13 @@ class PackedForward:
         self._model, self._patched = model, vars(model).get("forward")
         self.is_on, self.zeros, self.tally = True, False, Tally()
         self._stock_kinds: dict[Hashable, str] = {}  # the kinds of call that are not tried again, and why
+        self._obeys_mask: bool | None = None  # when it continues a cache
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """gapless 0.1 saved fewer attributes, and some that are gone."""
         defaults: Arguments = {"_model": None, "_patched": None, "is_on": True, "zeros": False, "_stock_kinds": {}}
-        vars(self).update({name: state.get(name, x) for name, x in (defaults | {"tally": Tally()}).items()})
+        defaults |= {"tally": Tally(), "_obeys_mask": None}
+        vars(self).update({name: state.get(name, x) for name, x in defaults.items()})
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -130,7 +132,7 @@ class PackedForward:
         reason = "its arguments don't fit" if len(arguments) != len(args) + len(kwargs) else self._unfit(arguments)
         if reason is not None:
             self.tally.stock[reason] += 1
-            with _continuing(arguments):
+            with self._continuing(arguments):
                 return self.__wrapped__(*args, **kwargs)
         source = source_side(self._model, arguments)
         target = target_side(arguments) if self._model.config.is_encoder_decoder else None
@@ -174,6 +176,23 @@ class PackedForward:
             return "it asks for the attention weights"
         return None
 
+    def _continuing(self, arguments: Arguments) -> contextlib.AbstractContextManager[None]:
+        mask, name = arguments.get("attention_mask"), next((n for n, x in arguments.items() if is_cache(x)), None)
+        if name is None or type(mask) is not torch.Tensor or mask.dim() != 2:
+            return contextlib.nullcontext()
+
+        def logits(cache: Any) -> torch.Tensor:
+            with ModelState(self._model).again(), Modes.now(mask.device).again(), torch.no_grad():
+                return self.__wrapped__(**arguments | {name: cache})[0]
+
+        def obeys_mask(filled: Callable[[float], Any]) -> bool:
+            """It is tried once, since some models shift the mask."""
+            if self._obeys_mask is None:
+                self._obeys_mask = torch.allclose(logits(filled(0)), logits(filled(1)), 1e-4, 1e-6)
+            return self._obeys_mask
+
+        return continuing(arguments[name], mask, obeys_mask)
+
     def _kind(self, arguments: Arguments, source: Side) -> Hashable:
         names = frozenset(name for name, x in arguments.items() if x is not None and not (type(x) is bool and not x))
         is_left_padded = not source.real[:, 0].all()
@@ -216,13 +235,6 @@ def _unsuitable(source: Side, target: Side | None) -> str | None:
     if all(side.kept.all() or (side.kept is not side.real and side.kept[:, :-1].all()) for side in sides):
         return "its labels count predictions made at padding. Set those to -100"
     return None if all(side.kept.any() for side in sides) else "it has no real token"
-
-
-def _continuing(arguments: Arguments) -> contextlib.AbstractContextManager[None]:
-    mask, cache = arguments.get("attention_mask"), next(filter(is_cache, arguments.values()), None)
-    if cache is None or type(mask) is not torch.Tensor or mask.dim() != 2:
-        return contextlib.nullcontext()
-    return continuing(cache, mask)
 
 
 def _wrappers(function: Any) -> Iterator[Any]:

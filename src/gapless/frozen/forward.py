@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -42,6 +43,17 @@ _MOST_PROGRAMS = 8  # for one kind of call
 _MOST_FAILURES = 2  # the first call may only have set something up
 _MOST_KINDS = 32
 _is_inside_eager = ContextVar("is_inside_eager", default=False)
+_may_capture = ContextVar("may_capture", default=True)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """For a call that won't come again, and so is not worth a capture."""
+    before = _may_capture.set(False)
+    try:
+        yield
+    finally:
+        _may_capture.reset(before)
 
 
 class Context:
@@ -125,7 +137,7 @@ class FrozenForward:
             raise
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._captures:
+        if not self._captures or not _may_capture.get():
             return self.__wrapped__(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         try:

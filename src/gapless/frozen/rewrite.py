@@ -134,7 +134,7 @@ def _undo(scores: Node, scale: float) -> tuple[Node, float, Node | None] | None:
 
 
 def _hiding(hidden: torch.Tensor, fill: float, dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, fill)
+    return hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, fill)
 
 
 def _sum(a: Node, b: Node) -> Node:

@@ -36,14 +36,14 @@ class Engine:
         self.tokens = 0  # that have been computed
 
     def step(self, searches: list[Search]) -> None:
-        logits, computed = self._compute([x for search in searches for x in search.running])
+        logits, computed = self.compute([x for search in searches for x in search.running])
         start = 0
         for search in searches:
             stop = start + len(search.running)
             search.choose(logits[start:stop], computed[start:stop])
             start = stop
 
-    def _compute(self, sequences: list[Sequence]) -> tuple[torch.Tensor, list[Sequence]]:
+    def compute(self, sequences: list[Sequence]) -> tuple[torch.Tensor, list[Sequence]]:
         """The logits of each one's last token, and each with the slots of its pending tokens."""
         prompts = [n for n, x in enumerate(sequences) if not len(x.slots)]
         order = [n for n, x in enumerate(sequences) if len(x.slots)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -18,11 +18,20 @@ from ..kernels.checksum import row_checksums
 from ..kernels.devices import on_gpu
 from ..quiet import no_collection
 from ..torch_private import version_of
+from . import cpu
 from .decoder import Decoder, Inputs, capture_decoder
 from .tables import Tables
 
 _SHORTEST_REACH = 256
 _MOST_FAILURES = 2  # the first call may only have set something up
+
+
+class Forward(Protocol):
+    def logits(self, *inputs: torch.Tensor) -> torch.Tensor:
+        """`(batch, length, vocabulary)`, of the `Inputs`, with no cache."""
+
+    def check(self, runner: Any, probe: Inputs) -> None:
+        """Raises unless the runner computes what the model's own steps do."""
 
 
 class Weights:
@@ -86,50 +95,49 @@ class Prepared:
             self._encoders[module] = FrozenForward(module, type(module).__name__, self._context, True, forward)
         return self._encoders[module]
 
-    def runner(self, kind: Hashable, logits: Callable[..., torch.Tensor], make: Callable[[], Inputs], reach: int) -> Any:
-        """For sequences of up to `reach` tokens. `make` gives a probe for `logits`. Raises `Uncapturable`."""
+    def runner(self, kind: Hashable, forward: Forward, make_probe: Callable[[], Inputs], reach: int) -> Any:
+        """For sequences of up to `reach` tokens. Raises `Uncapturable`."""
         runner = self._runners.get(kind)
         if runner is not None and reach <= runner.tables.reach:
             return runner
         with capturing, no_collection(), torch.inference_mode():
-            decoder = self._decoder(kind, logits, make)
+            reasons = self._failures.setdefault(kind, [])
+            if len(reasons) >= _MOST_FAILURES:
+                raise Uncapturable(reasons[-1])
             try:
-                tables = _tables(decoder, reach)
+                decoder = self._decoders.get(kind) or self._new_decoder(kind, forward, make_probe())
+            except Exception as error:
+                reasons.append(reason_for(error))
+                raise Uncapturable(reasons[-1]) from error
+            self._decoders[kind] = decoder
+            try:
+                self._runners[kind] = self._new_runner(decoder, _tables(decoder, reach))
             except Exception as error:
                 raise Uncapturable(reason_for(error)) from error
-            if decoder.is_for_gpu:
-                from . import gpu  # it imports Triton
-
-                self._runners[kind] = gpu.Runner(decoder, tables)
-            else:
-                from . import cpu
-
-                self._runners[kind] = cpu.Runner(decoder, tables, self._context.arena)
             return self._runners[kind]
 
-    def _decoder(self, kind: Hashable, logits: Callable[..., torch.Tensor], make: Callable[[], Inputs]) -> Decoder:
-        reasons = self._failures.setdefault(kind, [])
-        if kind not in self._decoders and len(reasons) < _MOST_FAILURES:
-            inputs = make()
-            is_for_gpu = on_gpu(inputs.ids)
-            try:
-                if kind not in self._captures:
-                    self._captures[kind] = capture_decoder(self._model, logits, inputs, widens=not is_for_gpu)
-                with inputs.ids.device:
-                    self._decoders[kind] = Decoder(self._captures[kind], inputs, self._context.shared, is_for_gpu)
-                name = f"{type(self._model).__name__}.generate"
-                self._context.report.programs.append(Captured(name, len(self._decoders[kind].kernels), {}))
-            except Exception as error:
-                reasons += [reason_for(error)] * (_MOST_FAILURES if kind in self._captures else 1)
-        if kind not in self._decoders:
-            raise Uncapturable(reasons[-1])
-        return self._decoders[kind]
+    def _new_decoder(self, kind: Hashable, forward: Forward, probe: Inputs) -> Decoder:
+        is_for_gpu = on_gpu(probe.ids)
+        captured = self._captures.get(kind) or capture_decoder(self._model, forward.logits, probe, not is_for_gpu)
+        with probe.ids.device:
+            decoder = Decoder(captured, probe, self._context.shared, is_for_gpu)
+        if kind not in self._captures:
+            forward.check(self._new_runner(decoder, Tables(decoder, 0)), probe)
+            self._captures[kind], name = captured, f"{type(self._model).__name__}.generate"
+            self._context.report.programs.append(Captured(name, len(decoder.kernels), {}))
+        return decoder
+
+    def _new_runner(self, decoder: Decoder, tables: Tables) -> Any:
+        if decoder.is_for_gpu:
+            from . import gpu  # it imports Triton
+
+            return gpu.Runner(decoder, tables)
+        return cpu.Runner(decoder, tables, self._context.arena)
 
 
 def _tables(decoder: Decoder, reach: int) -> Tables:
     """With room for later calls, if the model has it."""
-    with decoder.device:
-        try:
-            return Tables(decoder, max(1 << (reach - 1).bit_length(), _SHORTEST_REACH))
-        except (Uncapturable, IndexError, RuntimeError):
-            return Tables(decoder, reach)
+    try:
+        return Tables(decoder, max(1 << (reach - 1).bit_length(), _SHORTEST_REACH))
+    except (Uncapturable, IndexError, RuntimeError):
+        return Tables(decoder, reach)
