@@ -1,6 +1,7 @@
 """The machine's FMA peak and its bandwidth, measured."""
 
 import functools
+import statistics
 
 import torch
 
@@ -46,6 +47,13 @@ def limits() -> tuple[float, float]:
     best = {name: min(times) for name, times in interleave(runs, 7).items()}
     flops = tasks * _STEPS * (target.registers * 3 // 4) * target.vector_bytes // 2
     return flops / best["fma"], max(data.nbytes / best["read"], 2 * data.nbytes / best["copy"])
+
+
+def read_bandwidth() -> float:
+    """Bytes a second, of weights that are far larger than the caches. It is the median, as other timings are."""
+    data, out = (new_result((2 * _STREAMED,), torch.float32).zero_() for _ in range(2))
+    read = functools.partial(_stream(False).launch, len(data) // _CHUNK, 1e9, data=data, out=out)
+    return data.nbytes / statistics.median(interleave({"read": read}, 7, 2)["read"])
 
 
 def seconds_at_best(flops: int, moved: int) -> float:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 import gapless as gl
 from gapless import equivariant as eq
-from gapless.kernels import dropout, linear, matmul, segment, window
+from gapless.kernels import dropout, linear, matmul, paged, segment, window
 from gapless.kernels.attention import attention
+from gapless.kernels.memory import new_result
+from gapless.kernels.paged import cpu as paged_cpu
 from gapless.kernels.spmm import Pattern, operators
 
 from . import products, pruned, roofline
@@ -112,6 +115,24 @@ def norm() -> Workload:
     return Workload(partial(fast, x), 8 * x.numel(), 2 * x.nbytes)
 
 
+def cached(queries: int, keys: int = 512, sequences: int = 8, layers: int = 12) -> Workload:
+    """Appends each sequence's last tokens and attends from them, with 4 x 3 heads of 64."""
+    variant, pages = paged.Variant(torch.float32, 4, 3, 64, 64, True, False), sequences * keys // paged.PAGE
+    block = new_result((pages, layers * variant.cells), torch.float32).normal_()
+    memory, slots = paged.Memory([block], torch.arange(pages) * block.size(1)), torch.arange(sequences * keys)
+    pieces = paged.piece_table(np.full(sequences, queries), np.full(sequences, keys), True)
+    reads, new = paged.Reads(torch.from_numpy(pieces), slots), slots.view(sequences, keys)[:, -queries:].flatten()
+    query, key = torch.randn(len(new), 12, 64), torch.randn(len(new), 4, 64)
+
+    def run() -> None:
+        for n in range(layers):
+            layer = paged.Layer(variant, n * variant.cells, 0.125)
+            paged_cpu.append(key, key, layer, memory, new)
+            paged_cpu.attend(query, layer, memory, reads)
+
+    return Workload(run, 4 * layers * query.numel() * (keys - queries // 2), block.nbytes)
+
+
 def product(kind: str, backward: bool = False) -> Workload:
     """128 channels up to degree 2 with the harmonics up to 3, as in large potentials; fully connected, 16 channels."""
     if kind == "connected":
@@ -145,6 +166,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "dense, 16 tokens": partial(dense, 16, layers=12),
     "dense, 384 tokens": partial(dense, 384),
     "layer norm, frozen": norm,
+    "paged attention, a step": partial(cached, 1),
+    "paged attention, prompts": partial(cached, 512, layers=1),
     "sparse, 1 token": partial(sparse, 1, layers=36),
     "sparse, 16 tokens": partial(sparse, 16, layers=36),
     "sparse, 384 tokens": partial(sparse, 384),

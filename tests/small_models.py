@@ -24,6 +24,9 @@ CONFIGS = {
     "bloom": lambda **o: hf.BloomConfig(vocab_size=50, hidden_size=32, n_layer=2, n_head=4, pad_token_id=0, **o),
     "lfm2": lambda **o: hf.Lfm2Config(**DECODER, layer_types=["conv", "full_attention"], **o),
     "mamba": lambda **o: hf.MambaConfig(vocab_size=50, hidden_size=32, num_hidden_layers=2, eos_token_id=None, **o),
+    "bart": lambda **o: hf.BartConfig(
+        vocab_size=50, d_model=32, encoder_layers=1, decoder_layers=2, encoder_ffn_dim=40, decoder_ffn_dim=40, **o
+    ),
     "t5": lambda **o: hf.T5Config(
         vocab_size=50, d_model=32, d_kv=8, d_ff=40, num_layers=2, num_heads=4, decoder_start_token_id=0, **o
     ),

@@ -118,3 +118,18 @@ def test_the_image_example_labels_each_image(tmp_path):
         "a.png",
         "b.jpg",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.example
+def test_the_summary_example_writes_a_line_for_each_text(tmp_path):
+    texts = [
+        "The cat slept on the sofa all day, and the cat purred.",
+        "",
+        "Taxes rose again, and taxes will rise more.",
+    ]
+    (tmp_path / "in.txt").write_text("\r\n".join(texts), encoding="utf-8-sig")
+    (tmp_path / "out.txt").write_text("old\n" * 9)
+    run_example("summarise.py", tmp_path / "in.txt", tmp_path / "out.txt")
+    cat, tax = (tmp_path / "out.txt").read_text().lower().splitlines()
+    assert "cat" in cat and "tax" in tax

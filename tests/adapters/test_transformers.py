@@ -189,9 +189,9 @@ def test_the_report_counts_calls_and_tokens():
     ]
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "lfm2", "mamba"])
+@pytest.mark.parametrize("family", ["mixtral", "lfm2", "mamba"])
 @pytest.mark.parametrize("beams", [1, 2])
-def test_generation_packs_its_prompts(family, beams):
+def test_the_stock_decoding_loop_packs_its_prompts(family, beams):
     stock, fast, report = twins(small(family, "ForCausalLM", initializer_range=0.3))
     inputs = batch(stock, "left")
     options = {"max_new_tokens": 4, "num_beams": beams, "return_dict_in_generate": True, "output_logits": True}

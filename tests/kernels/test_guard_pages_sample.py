@@ -18,8 +18,10 @@ from gapless.jit import current_target
 from gapless.jit.kernel import Generator
 from gapless.kernels import dropout, linear
 from gapless.kernels.contraction import cpu as contraction
+from gapless.kernels.paged import Variant
 from tests import guards
-from tests.kernels.test_linear import EPILOGUES, check_linear
+from tests.kernels.test_linear import EPILOGUES, check_linear, check_widened
+from tests.kernels.test_paged import check_paged
 from tests.kernels.test_rowwise import check_formula, check_pool
 from tests.oracle import assert_matches_items, randn
 from tests.products import assert_same_function, e3nn_convolution, o3, quick_e3nn, random_inputs
@@ -43,6 +45,8 @@ def run_frozen_kernels():
     check_linear(2 * ODD, ODD, ODD, is_packed=True, epilogue=EPILOGUES[-1])
     check_formula(ODD)
     check_pool(ODD, "mean")
+    check_widened(ODD, 2 * ODD, ODD, True, torch.bfloat16)
+    check_paged([1, ODD], [ODD, 70], Variant(torch.float32, 2, 3, ODD, ODD - 2, True, True))
 
 
 def run_sparse_layers():

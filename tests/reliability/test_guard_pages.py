@@ -24,12 +24,14 @@ from gapless.kernels.attention.cpu.steps import tiling
 from gapless.kernels.attention.plan import Variant
 from gapless.kernels.contraction import cpu as contraction
 from gapless.kernels.matmul.cpu import block_size
+from gapless.kernels.paged import UNLIMITED, Variant
 from gapless.kernels.spmm.cpu.walk import sizes_for
 from tests import guards
 from tests.kernels.test_attention import assert_same, by_torch, operands
 from tests.kernels.test_guard_pages_sample import forget_launches
-from tests.kernels.test_linear import EPILOGUES, check_linear
+from tests.kernels.test_linear import EPILOGUES, check_linear, check_widened
 from tests.kernels.test_operators import SEGMENT_OPS
+from tests.kernels.test_paged import check_paged
 from tests.kernels.test_rowwise import check_formula, check_pool
 from tests.kernels.test_spmm import check_product
 from tests.oracle import assert_matches_items, offsets_of, randn
@@ -153,6 +155,14 @@ def of_frozen_kernels():
         check_pool(width, "sum")
 
 
+def of_generation():
+    for dim, is_causal in itertools.product(around(2, LANES, 4 * LANES), (False, True)):
+        variant = Variant(torch.float32, 2, 2, dim, dim, is_causal, is_causal)
+        check_paged([1, 3, 49], [1, 65, 64], variant, window=40 if is_causal else UNLIMITED)
+    for tokens, inputs, is_packed in itertools.product((1, 13), around(2, 256), (False, True)):
+        check_widened(tokens, inputs, LANES + 1, is_packed, torch.bfloat16)
+
+
 FAMILIES = [
     of_attention,
     of_segments,
@@ -162,6 +172,7 @@ FAMILIES = [
     of_reading,
     of_grouped_convolutions,
     of_frozen_kernels,
+    of_generation,
 ]
 
 

@@ -37,7 +37,7 @@ def _holds_tokens(layer: Any) -> bool:
 def fill_when_read(cache: Any, fill: Callable[[], None]) -> Any:
     """Until then it is of a subclass. Most callers never look at the cache that `generate` returns."""
     vars(cache)["gapless_fill"] = fill
-    cache.__class__ = _unfilled(type(cache))
+    cache.__class__ = _unfilled(cache.__class__)
     return cache
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from ..generation.engine import Engine
 from ..generation.prepared import Prepared
 from ..generation.sampling import Sampling
 from ..generation.schedule import Sequence, Source
+from .generated import output_of
 from .generation_limits import check_cache, check_model, check_settings, checked_inputs
 from .pipelines import zeros_at_padding
 from .rehearsal import Forward, stock_forward
-from .searches import Request, new_search, output_of
+from .searches import Request, new_search
 
 
 class Call:
@@ -29,6 +31,7 @@ class Call:
         self.engine: Engine | None = None
         self.reason: str | None = None  # why the last loop ran as stock
         self._states: torch.Tensor | None = None  # what `encode` has last computed, in fp32
+        self._encode_as_stock: Callable[[], Any] | None = None  # the same, with its padding
 
     @functools.cached_property
     def _prepared(self) -> Prepared:
@@ -55,6 +58,8 @@ class Call:
             return None
         if mask is not None and mask.shape == states.shape[:2] and not hides and not mask.all():
             return None
+        copies = {name: x.clone() if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
+        self._encode_as_stock = functools.partial(encoder, **copies)
         self._states, output["last_hidden_state"] = states, states.to(self._model.dtype)
         return output
 
@@ -75,7 +80,8 @@ class Call:
             self.hook.count(None)
             return search
         self._run(Engine(runner), search)
-        return output_of(request, search, self._model, self._prepared.weights)
+        encode, self._encode_as_stock = self._encode_as_stock, None
+        return output_of(request, search, self._model, self._prepared.weights, encode)
 
     def _run(self, engine: Engine, search: Sampling | BeamSearch) -> None:
         while search.running:

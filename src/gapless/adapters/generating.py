@@ -1,4 +1,4 @@
-"""`generate` of Hugging Face models. Their own code handles the arguments, and ours stands in for its decoding loops."""
+"""`generate` of Hugging Face models. Its own code handles the arguments, and ours replaces its decoding loops."""
 
 from __future__ import annotations
 
@@ -66,10 +66,11 @@ class PackedGenerate:
         call = joint_call.get()
         if call is None or call.hook is not self:
             call = Call(self)
-        view = object.__new__(_view_class(type(self.model)))
+        kind: Any = type(self.model)
+        view: Any = object.__new__(_view_class(kind))
         object.__setattr__(view, "__dict__", vars(self.model))
         object.__setattr__(view, "gapless_call", call)
-        return type(self.model).generate(view, *args, **kwargs)
+        return kind.generate(view, *args, **kwargs)
 
     def prepared(self) -> Prepared | None:
         """For the model as it is now. None if that is another in every call."""

@@ -20,12 +20,7 @@ _ONLY_FOR_BATCHES = ("streamer", "return_dict_in_generate", "attention_mask", "i
 
 
 def generate(
-    model: Any,
-    prompts: Iterable[Iterable[int]],
-    *,
-    token_budget: int = 8192,
-    progress: bool = True,
-    **options: Any,
+    model: Any, prompts: Iterable[Iterable[int]], *, token_budget: int = 8192, progress: bool = True, **options: Any
 ) -> list[list[int]]:
     """Continues each prompt as `model.generate` would continue it alone. New prompts start as others end.
 
@@ -124,7 +119,7 @@ class _Run:
     def _started(self, number: int) -> Any:
         ids = torch.tensor([self._prompts[number]], device=self._model.device)
         options = self._options | {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": False}
-        if allowed := options.get("prefix_allowed_tokens_fn"):
+        if allowed := self._options.get("prefix_allowed_tokens_fn"):
             options["prefix_allowed_tokens_fn"] = lambda _, so_far: allowed(number, so_far)
         before = joint_call.set(self._call)
         try:
@@ -138,8 +133,14 @@ class _Run:
     def _new_tokens(self, prompt: list[int], rows: torch.Tensor) -> list[list[int]]:
         """Of the stock result, whose rows are padded behind their first end token."""
         given = self._options.get("generation_config")
-        choices = self._options.get("eos_token_id"), given and given.eos_token_id, self._model.generation_config.eos_token_id
+        choices = (
+            self._options.get("eos_token_id"),
+            given and given.eos_token_id,
+            self._model.generation_config.eos_token_id,
+        )
         ends = torch.tensor(next((x for x in choices if x is not None), []), dtype=rows.dtype, device=rows.device)
         rows = rows[:, 1 if self._model.config.is_encoder_decoder else len(prompt) :]
         is_end = torch.isin(rows, ends).int()
-        return [row[keeps].tolist() for row, keeps in zip(rows, (is_end.cumsum(1) == is_end) & (rows >= 0), strict=True)]
+        return [
+            row[keeps].tolist() for row, keeps in zip(rows, (is_end.cumsum(1) == is_end) & (rows >= 0), strict=True)
+        ]

@@ -72,7 +72,11 @@ def _generator_marks() -> Any:
 
 class Tracer:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors, self._symbolic, self._recorder = tensors, SymbolicTensors(), Recorder(self._read, tensors[0].device)
+        self._tensors, self._symbolic, self._recorder = (
+            tensors,
+            SymbolicTensors(),
+            Recorder(self._read, tensors[0].device),
+        )
         self._signature = Signature(tensors, self._symbolic)
         names = [expression_of(size).name for size in self._symbolic.sizes]
         self._hints, self._real = dict(zip(names, self._signature.hints, strict=True)), dict[Node, Any]()
@@ -81,7 +85,8 @@ class Tracer:
         recorder, tensors = self._recorder, self._tensors
         with torch.inference_mode(), self._symbolic.mode:
             fakes = [
-                torch.empty(shape, dtype=x.dtype, device=x.device) for shape, x in zip(self._signature.shapes, tensors, strict=True)
+                torch.empty(shape, dtype=x.dtype, device=x.device)
+                for shape, x in zip(self._signature.shapes, tensors, strict=True)
             ]
             inputs = [recorder.add_input(fake, number) for number, fake in enumerate(fakes)]
             self._real.update(zip(inputs, tensors, strict=True))

@@ -1,4 +1,4 @@
-"""Makes a graph of half-precision tensors compute in fp32. Its weights stay halves, and are widened as they are read."""
+"""Makes a graph of half-precision tensors compute in fp32. Its weights stay halves until they are read."""
 
 from typing import Any
 

@@ -10,6 +10,7 @@ from ..kernels.memory import new_result
 from ..kernels.offsets import Integers
 from ..kernels.paged import PAGE, Memory
 
+_LEAST_PAGES = 1  # of a block
 _GROWTH = 1 / 16  # the least share of the slots in use that is free after a collection
 
 
@@ -34,7 +35,7 @@ class Cache:
             self._free = np.flatnonzero(is_free)
             spare = int((self.slots - len(self._free)) * _GROWTH)
             if count + spare // 2 > len(self._free):
-                self._grow(-(-(count + spare - len(self._free)) // PAGE))
+                self._grow(max(-(-(count + spare - len(self._free)) // PAGE), _LEAST_PAGES))
         taken, self._free = self._free[:count], self._free[count:]
         return taken
 
