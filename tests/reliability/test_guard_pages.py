@@ -18,13 +18,12 @@ from gapless import equivariant as eq
 from gapless import kernels
 from gapless.jit import current_target
 from gapless.jit.kernel import Generator
-from gapless.kernels import dropout, matmul, segment
+from gapless.kernels import dropout, matmul, paged, segment
 from gapless.kernels.attention import attention
 from gapless.kernels.attention.cpu.steps import tiling
 from gapless.kernels.attention.plan import Variant
 from gapless.kernels.contraction import cpu as contraction
 from gapless.kernels.matmul.cpu import block_size
-from gapless.kernels.paged import UNLIMITED, Variant
 from gapless.kernels.spmm.cpu.walk import sizes_for
 from tests import guards
 from tests.kernels.test_attention import assert_same, by_torch, operands
@@ -157,8 +156,8 @@ def of_frozen_kernels():
 
 def of_generation():
     for dim, is_causal in itertools.product(around(2, LANES, 4 * LANES), (False, True)):
-        variant = Variant(torch.float32, 2, 2, dim, dim, is_causal, is_causal)
-        check_paged([1, 3, 49], [1, 65, 64], variant, window=40 if is_causal else UNLIMITED)
+        variant = paged.Variant(torch.float32, 2, 2, dim, dim, is_causal, is_causal)
+        check_paged([1, 3, 49], [1, 65, 64], variant, window=40 if is_causal else paged.UNLIMITED)
     for tokens, inputs, is_packed in itertools.product((1, 13), around(2, 256), (False, True)):
         check_widened(tokens, inputs, LANES + 1, is_packed, torch.bfloat16)
 

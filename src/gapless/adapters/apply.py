@@ -16,7 +16,7 @@ Model = TypeVar("Model")  # a module or a pipeline
 _ADAPTERS: dict[str, list[Any]] = {
     "sparse": [pruned],
     "equivariant": [e3nn, mace, nequip, sevennet],
-    "ragged": [transformers, generating],
+    "ragged": [generating, transformers],
     "dense": [dense],
 }
 _NOTHING = (

@@ -26,6 +26,7 @@ joint_call: ContextVar[Call | None] = ContextVar("joint_call", default=None)  # 
 
 def adapt(model: nn.Module, log: Log) -> None:
     for hook in install(model, None):
+        log.changed(hook.model, "generate runs with no padding")
         log.counts(hook.tally)
 
 

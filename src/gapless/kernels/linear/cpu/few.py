@@ -3,7 +3,7 @@
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit import Builder, Matrix, Value, kernel, minimum, routine, where
+from ....jit import CACHE_LINE, Builder, Matrix, Value, kernel, minimum, routine, where
 from ....jit.tiles import new_tile
 from ...epilogue import Epilogue
 from .finish import Finish
@@ -52,10 +52,11 @@ def _dots(
     totals = [[k.variable(k.vector(0, dtype)) for _ in range(tokens)] for _ in lines]
     for at, count in k.strips(columns, k.lanes(dtype)):
         loaded = [line.load(at, count) for line in lines]
-        for line in lines:
-            if k.target.is_zen:
-                line.prefetch(at + columns * height, level=2)
-            else:
+        if k.target.is_zen:  # in the order of memory
+            for ahead in range(0, height * k.lanes(dtype), CACHE_LINE // dtype.itemsize):
+                weights.data.prefetch((columns + at) * height + ahead, level=2)
+        else:
+            for line in lines:
                 line.prefetch(at + _AHEAD + where(at + _AHEAD < columns, 0, columns * (height - 1)))
         for t in range(tokens):
             features = x.at(t).data.load(at, count)

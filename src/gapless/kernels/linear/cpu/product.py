@@ -162,10 +162,12 @@ def _multiply(
         done = tap * chunk.channels
         with k.loop(0, chunk.channels, unroll=2) as channel:
             step = done + channel
-            if isinstance(ahead.row, int):  # its rows lie one after the other
-                ahead.data.prefetch(step * _STEP, level=2)
-            else:
+            if not isinstance(ahead.row, int):
                 ahead.at(step >> 4).data.prefetch((step & 15) * _STEP, level=2)
+            elif height > 1 or not (k.target.is_zen and k.target.name == "avx2"):
+                ahead.data.prefetch(step * _STEP, level=2)  # its rows lie one after the other
+            elif held.itemsize < 4:  # one token streams fastest there with a short lead for halves, and none for fp32
+                chunk.weights.prefetch((step + 32) * _STEP, level=2)
             vectors = [chunk.weights.load(step * sums.row + at) for at in strip]
             if held == PAIR and source.x.data.dtype != PAIR:  # a bf16 is the upper half of its fp32
                 add(starts, 2 * channel, [(vector << 16).view(torch.float32) for vector in vectors])
