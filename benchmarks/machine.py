@@ -1,7 +1,7 @@
 """The machine's FMA peak and its bandwidth, measured."""
 
 import functools
-import statistics
+from collections.abc import Callable
 
 import torch
 
@@ -49,11 +49,11 @@ def limits() -> tuple[float, float]:
     return flops / best["fma"], max(data.nbytes / best["read"], 2 * data.nbytes / best["copy"])
 
 
-def read_bandwidth() -> float:
-    """Bytes a second, of weights that are far larger than the caches. It is the median, as other timings are."""
-    data, out = (new_result((2 * _STREAMED,), torch.float32).zero_() for _ in range(2))
+def reading(size: int, times: int) -> Callable[[], object]:
+    """A run that only reads so many bytes, so many times."""
+    data, out = (new_result((size // 4,), torch.float32).zero_() for _ in range(2))
     read = functools.partial(_stream(False).launch, len(data) // _CHUNK, 1e9, data=data, out=out)
-    return data.nbytes / statistics.median(interleave({"read": read}, 7, 2)["read"])
+    return lambda: [read() for _ in range(times)]
 
 
 def seconds_at_best(flops: int, moved: int) -> float:

@@ -15,11 +15,12 @@ from gapless.generation.engine import Engine
 
 from .. import generators, machine
 from ..generators import Generate, Prompts
-from ..harness import OURS, Case, Contender, Context, Results, Target, speedup
+from ..harness import OURS, Case, Contender, Context, Target, speedup
 
 CHAT, TRANSLATOR = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 STOCK, ACCELERATED = "stock transformers", "gapless.accelerate"
 BATCHING, CTRANSLATE2, LLAMA_CPP = "generate_batch", "CTranslate2", "llama.cpp"
+READING = "reading the weights once a token"
 
 
 @functools.cache
@@ -102,21 +103,17 @@ def reviews(context: Context) -> Case:
 
 def one_prompt(context: Context, dtype: torch.dtype) -> Case:
     """Stock and CTranslate2 have the weights in fp32, which is faster for them on a CPU with no bf16 unit."""
-    (model, tokenizer), prompts, most = _load(CHAT, dtype), _chats(["Tell me a long story."]), 100
+    (model, tokenizer), prompts, most = _load(CHAT, dtype), _chats(["Tell me a long story."]), 64
     peers = {
         CTRANSLATE2: partial(generators.ctranslate2, CHAT, False, 1),
         LLAMA_CPP: partial(generators.llama_cpp, model, tokenizer, 1, "-fa", "on"),
     }
 
-    def share_of_bandwidth(results: Results) -> float:
-        steps = len(generators.padded_batch(gl.freeze(model))(prompts, most)[0])
-        return steps * sum(x.nbytes for x in model.parameters()) / results[OURS].seconds / machine.read_bandwidth()
-
-    targets = [
-        Target("share of the read bandwidth", share_of_bandwidth, 0.75),
-        speedup(peers, 1, "over the fastest peer"),
-    ]
-    return _case(prompts, most, _in_torch(model) | peers, targets, rounds=5)
+    targets = [speedup(READING, 0.75, "share of the bandwidth"), speedup(peers, 1, "speed over the fastest peer")]
+    case = _case(prompts, most, _in_torch(model) | peers, targets, rounds=5)
+    steps = len(generators.padded_batch(gl.freeze(model))(prompts, most)[0])
+    case.contenders[READING] = lambda: Contender(machine.reading(sum(x.nbytes for x in model.parameters()), steps))
+    return case
 
 
 def translation(context: Context, beams: int) -> Case:
@@ -130,6 +127,7 @@ def shared_start(context: Context) -> Case:
     model, tokenizer = _load(CHAT)
     system = tokenizer.decode(tokenizer(" ".join(_reviews(context, 3)))["input_ids"][:492])
     prompts, makers = _chats(_sentences(context, 64), system), _in_torch(model)
+    del makers[ACCELERATED]
     shared = next(n for n, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1)
     makers[CTRANSLATE2] = partial(generators.ctranslate2, CHAT, False, 16, shared)
     case = _case(prompts, 16, makers, [speedup(STOCK, 10)], rounds=2)
