@@ -81,8 +81,8 @@ def ctranslate2(name: str, is_seq2seq: bool, batch_size: int, shared: int = 0, *
     return generate
 
 
-def llama_cpp(model: Any, tokenizer: Any, slots: int, *flags: str) -> Generate:
-    """A Llama in `llama-server`, which must be on the PATH. The weights keep their dtype."""
+def llama_cpp(model: Any, tokenizer: Any, slots: int, *flags: str, int8: bool = False) -> Generate:
+    """A Llama in `llama-server`, which must be on the PATH. The weights keep their dtype, or become Q8_0."""
     program = shutil.which("llama-server")
     if program is None:
         raise ImportError(name="llama.cpp")
@@ -96,7 +96,7 @@ def llama_cpp(model: Any, tokenizer: Any, slots: int, *flags: str) -> Generate:
             return json.load(response)
 
     with tempfile.TemporaryDirectory() as folder:
-        _write_gguf(model, tokenizer, path := Path(folder, "model.gguf"))
+        _write_gguf(model, tokenizer, path := Path(folder, "model.gguf"), int8)
         settings = f"--port {port} -t {torch.get_num_threads()} -np {slots} -c {1024 * slots} --cache-ram 0"
         command = [program, "-m", str(path), *settings.split(), *flags]
         server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -118,7 +118,7 @@ def llama_cpp(model: Any, tokenizer: Any, slots: int, *flags: str) -> Generate:
     return generate
 
 
-def _write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
+def _write_gguf(model: Any, tokenizer: Any, path: Path, int8: bool) -> None:
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -142,7 +142,10 @@ def _write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
             x = x.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).reshape(x.shape)
         for ours, theirs in _GGUF_NAMES.items():
             name = name.replace(ours, theirs)
-        if x.dtype == torch.bfloat16 and x.dim() == 2:
+        if int8 and x.dim() == 2:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            writer.add_tensor(name, gguf.quantize(x.float().numpy(), kind), raw_dtype=kind)
+        elif x.dtype == torch.bfloat16 and x.dim() == 2:
             writer.add_tensor(name, x.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
             writer.add_tensor(name, x.float().numpy())

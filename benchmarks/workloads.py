@@ -9,10 +9,11 @@ import torch
 
 import gapless as gl
 from gapless import equivariant as eq
-from gapless.kernels import dropout, linear, matmul, paged, segment, window
+from gapless.kernels import dropout, int8, linear, matmul, paged, segment, window
 from gapless.kernels.attention import attention
 from gapless.kernels.memory import new_result
 from gapless.kernels.paged import cpu as paged_cpu
+from gapless.kernels.quantised import Quantised
 from gapless.kernels.spmm import Pattern, operators
 
 from . import products, pruned, roofline
@@ -110,6 +111,15 @@ def dense(tokens: int, layers: int = 1) -> Workload:
     return Workload(lambda: [linear.multiply(x, each, None) for each in weights], 2 * cells * tokens, 4 * cells)
 
 
+def rounded(tokens: int, density: float) -> Workload:
+    """Its operations are set against the FMA peak of fp32, which they may pass."""
+    weight, x = torch.randn(3072, 768) * (torch.rand(3072, 768) < density), torch.randn(tokens, 768)
+    weights = int8.Int8Weights.packed(Quantised.of(weight), x.dtype)
+    return Workload(
+        partial(int8.multiply, x, weights, None), 2 * int(weight.count_nonzero()) * tokens, weights.data.nbytes
+    )
+
+
 def norm() -> Workload:
     fast, x = gl.freeze(torch.nn.LayerNorm(768)), torch.randn(16384, 768)
     return Workload(partial(fast, x), 8 * x.numel(), 2 * x.nbytes)
@@ -165,6 +175,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "dense, 1 token": partial(dense, 1, layers=12),
     "dense, 16 tokens": partial(dense, 16, layers=12),
     "dense, 384 tokens": partial(dense, 384),
+    "int8, 384 tokens": partial(rounded, 384, 1),
+    "sparse int8, 384 tokens": partial(rounded, 384, 0.1),
     "layer norm, frozen": norm,
     "paged attention, a step": partial(cached, 1),
     "paged attention, prompts": partial(cached, 512, layers=1),

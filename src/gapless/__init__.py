@@ -9,6 +9,7 @@ try:
     from . import equivariant, sparse
     from .adapters import AccelerateReport, accelerate, freeze, generate, register_adapter, restore
     from .autobatch import MapReport, map
+    from .compression import CompressReport, compress, load, save
     from .frozen.report import FreezeReport
     from .kernels.devices import SlowPathWarning
     from .measure.inspection import Inspection
@@ -21,7 +22,8 @@ finally:
 
 __version__ = "0.1.0"
 __all__ = [
-    "AccelerateReport", "FreezeReport", "Inspection", "MapReport", "RaggedTensor", "SlowPathWarning",
-    "TokenBatchSampler", "accelerate", "collate", "equivariant", "freeze", "from_packed", "from_padded", "generate",
-    "inspect", "map", "pack", "register_adapter", "register_collate", "register_rule", "restore", "sparse",
+    "AccelerateReport", "CompressReport", "FreezeReport", "Inspection", "MapReport", "RaggedTensor", "SlowPathWarning",
+    "TokenBatchSampler", "accelerate", "collate", "compress", "equivariant", "freeze", "from_packed", "from_padded",
+    "generate", "inspect", "load", "map", "pack", "register_adapter", "register_collate", "register_rule", "restore",
+    "save", "sparse",
 ]  # fmt: skip

@@ -106,4 +106,4 @@ def test_a_terminal_shows_the_progress(monkeypatch, capsys):
     gl.generate(pair("llama")[1], prompts(3), max_new_tokens=2, progress=False)
     assert not capsys.readouterr().err
     gl.generate(pair("llama")[1], prompts(3), max_new_tokens=2)
-    assert "3/3" in capsys.readouterr().err
+    assert "100%" in capsys.readouterr().err

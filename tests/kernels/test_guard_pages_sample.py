@@ -16,10 +16,11 @@ from gapless import equivariant as eq
 from gapless import kernels
 from gapless.jit import current_target
 from gapless.jit.kernel import Generator
-from gapless.kernels import dropout, linear
+from gapless.kernels import dropout, int8, linear
 from gapless.kernels.contraction import cpu as contraction
 from gapless.kernels.paged import Variant
 from tests import guards
+from tests.kernels.test_int8 import check_int8
 from tests.kernels.test_linear import EPILOGUES, check_linear, check_widened
 from tests.kernels.test_paged import check_paged
 from tests.kernels.test_rowwise import check_formula, check_pool
@@ -46,6 +47,8 @@ def run_frozen_kernels():
     check_formula(ODD)
     check_pool(ODD, "mean")
     check_widened(ODD, 2 * ODD, ODD, True, torch.bfloat16)
+    check_int8(ODD, 2 * ODD, ODD, 1)
+    check_int8(ODD, 2 * ODD, ODD, 0.2)
     check_paged([1, ODD], [ODD, 70], Variant(torch.float32, 2, 3, ODD, ODD - 2, True, True))
 
 
@@ -73,7 +76,7 @@ def run_tensor_products():
 
 def forget_launches():
     """They hold their kernels, with or without guard pages."""
-    for cached in (contraction._plan, linear._prepared, linear._route):
+    for cached in (contraction._plan, linear._prepared, linear._route, int8._launch):
         cached.cache_clear()
 
 

@@ -28,6 +28,7 @@ from gapless.kernels.spmm.cpu.walk import sizes_for
 from tests import guards
 from tests.kernels.test_attention import assert_same, by_torch, operands
 from tests.kernels.test_guard_pages_sample import forget_launches
+from tests.kernels.test_int8 import check_int8
 from tests.kernels.test_linear import EPILOGUES, check_linear, check_widened
 from tests.kernels.test_operators import SEGMENT_OPS
 from tests.kernels.test_paged import check_paged
@@ -162,6 +163,12 @@ def of_generation():
         check_widened(tokens, inputs, LANES + 1, is_packed, torch.bfloat16)
 
 
+def of_int8_products():
+    for tokens, inputs, density in itertools.product((1, 33, 97), around(64), (0.2, 1)):
+        for outputs in around(4 * LANES):
+            check_int8(tokens, inputs, outputs, density)
+
+
 FAMILIES = [
     of_attention,
     of_segments,
@@ -172,6 +179,7 @@ FAMILIES = [
     of_grouped_convolutions,
     of_frozen_kernels,
     of_generation,
+    of_int8_products,
 ]
 
 

@@ -232,7 +232,7 @@ def test_the_command_writes_a_folder_that_serves_without_dense_weights(kind, tmp
     command = ["prune", str(tmp_path / "in"), "--sparsity", "0.9", "--block", "4x1", "-o", str(tmp_path / "out")]
     assert main(command) == 0
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("90.0%", "Speed-up", "outputs moved", "ruins accuracy"))
+    assert all(part in printed for part in ("90.0%", "Speed-up", "ruins accuracy"))
     peak, served = peak_bytes(lambda: from_pretrained(tmp_path / "out"))
     assert peak < 0.4 * sum(parameter.nbytes for parameter in dense.parameters())
     prune(dense.base_model, 0.9, (4, 1))

@@ -1,11 +1,8 @@
 """Tells whether a changed model still gives the same answer."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
-from torch import nn
 
 
 def difference(found: torch.Tensor, expected: torch.Tensor, masks: list[torch.Tensor]) -> float:
@@ -29,17 +26,3 @@ def difference(found: torch.Tensor, expected: torch.Tensor, masks: list[torch.Te
 def tolerance(dtype: torch.dtype) -> float:
     """What rounding may pile up to in a deep model."""
     return torch.finfo(dtype).eps ** 0.5 if dtype.is_floating_point or dtype.is_complex else 0.0
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, leaving no trace in the model's modes or the random generator."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -1,36 +1,18 @@
 """Calls a model on the user's own example, and compares what it gives before and after a change."""
 
 import contextlib
-import copy
-import dataclasses
-import inspect
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
+from ..calls import Batch, evaluating, tensors_of
 from ..ragged import RaggedTensor
-from .compare import difference, evaluating, tolerance
+from .compare import difference, tolerance
 from .pipelines import zeros_at_padding
-from .sides import MASKS
 
 
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @staticmethod
-    def of(example: Any) -> "Call":
-        if isinstance(example, Mapping):
-            return Call((), dict(example))
-        return Call(example if type(example) is tuple else (example,), {})
-
-    def run(self, model: nn.Module) -> Any:
-        """Each call has containers of its own, since potentials write their results into them."""
-        args, kwargs = _fresh(self.args), _fresh(self.kwargs)
-        return model(*args, **kwargs)
-
+class Call(Batch):
     def outputs(self, model: nn.Module, zeros: bool = True) -> list[torch.Tensor]:
         """Copies of the tensors that the model gives in evaluation mode. Reading padding would change later calls."""
         with evaluating(model), zeros_at_padding() if zeros else contextlib.nullcontext():
@@ -43,14 +25,6 @@ class Call(NamedTuple):
         if len(found) != len(expected):
             raise ValueError(f"the model now gives {len(found)} tensors, not {len(expected)}.")
         return [difference(ours, theirs, masks) for ours, theirs in zip(found, expected, strict=True)]
-
-    def masks(self, model: nn.Module) -> list[torch.Tensor]:
-        """Hugging Face's masks of the real positions, wherever they are among the arguments."""
-        names = list(inspect.signature(model.forward).parameters)
-        places: list[Mapping[str, Any]] = [dict(zip(names, self.args, strict=False)), self.kwargs]
-        places += [x for x in (*self.args, *self.kwargs.values()) if isinstance(x, Mapping)]
-        found = (place.get(name) for place in places for name in MASKS)
-        return [mask.bool() for mask in found if type(mask) is torch.Tensor and mask.dim() == 2]
 
 
 class Example:
@@ -70,27 +44,3 @@ class Example:
                     f"output {n} for the example, of shape {tuple(x.shape)}, moved by {error:.1e} of its norm."
                 )
         return max(errors)
-
-
-def tensors_of(tree: Any) -> Iterator[torch.Tensor]:
-    """In sequences, mappings, dataclasses, and graphs that have `to_dict`, as PyTorch Geometric's do."""
-    if isinstance(tree, torch.Tensor):
-        yield tree
-    elif isinstance(tree, Mapping | list | tuple):
-        for branch in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from tensors_of(branch)
-    elif dataclasses.is_dataclass(tree):
-        yield from tensors_of(vars(tree))
-    elif hasattr(tree, "to_dict"):
-        yield from tensors_of(tree.to_dict())
-
-
-def _fresh(tree: Any) -> Any:
-    if type(tree) in (tuple, list):
-        return type(tree)(map(_fresh, tree))
-    if type(tree) is dict:
-        return {name: _fresh(branch) for name, branch in tree.items()}
-    if not isinstance(tree, torch.Tensor):
-        with contextlib.suppress(Exception):
-            return copy.deepcopy(tree)
-    return tree

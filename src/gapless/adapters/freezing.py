@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -11,20 +12,22 @@ from torch.nn.utils import parametrize, prune
 
 from ..frozen.report import FreezeReport
 from ..frozen.weights import FIXED, FrozenParameter, FrozenWeight, Slabs, frozen_weight, has_kernel
+from ..kernels.quantised import Quantised
 from ..sparse.layers import SparseLayer
 from ..sparse.sites import conv1d_class
 from ..torch_private import CONVERT_MODULE, own_parameters, pruning_mask
 from . import generating, pipelines, transformers
 from .apply import accelerate, module_of, restore
-from .example import Example
+from .example import Call, Example
 from .model_state import is_trusted
+from .quantising import quantise
 from .report import AccelerateReport
 
 Model = TypeVar("Model")  # a module or a pipeline
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def freeze(model: Model, *, example: Any = None, report: FreezeReport | None = None) -> Model:
+def freeze(model: Model, *, int8: bool = False, example: Any = None, report: FreezeReport | None = None) -> Model:
     """A copy of a model for fast inference, with the same call and the same outputs. The model stays as it is.
 
     The copy is in evaluation mode and owns its weights, which can't change. Its first call of each kind captures the
@@ -32,25 +35,22 @@ def freeze(model: Model, *, example: Any = None, report: FreezeReport | None = N
 
     Args:
         model: any module, or a Hugging Face pipeline.
+        int8: whether linear layers round their weights and their inputs to 8 bits. That is about twice as fast, and
+            changes the outputs by a few percent of their norm.
         example: a tuple of arguments, a mapping of keyword arguments, or one argument. The copy is called with it at
-            once, so that the capture is done. If its outputs differ from the model's, this raises.
+            once, so that the capture is done. Without `int8`, this raises if its outputs differ from the model's.
         report: is filled with what is captured and what runs eagerly, as the copy is called.
     """
-    from ..frozen.forward import Context, FrozenForward  # it imports LLVM
+    from ..frozen.forward import FrozenForward  # it imports LLVM
 
     module = module_of("freeze", model)
     before = None if example is None else Example(module, example, zeros=False)
-    is_on_cpu = all(x.is_cpu for x in (*module.parameters(), *module.buffers()))
-    twin = _copy(module, is_on_cpu)
-    context = Context(is_trusted, explain, report)
-    generating.install(twin, context.report)
-    if not is_on_cpu:
-        accelerate(twin, report=AccelerateReport())
-        context.report.eager_calls[type(twin).__name__, "it is not on the CPU, so it is only accelerated"] = 0
-    _give_forwards(twin, context, is_on_cpu)
-    _refuse_changes(twin)
+    twin = frozen_copy(module, None if int8 else (), {}, report)
     if before is not None:
-        before.check(twin)
+        if int8:
+            Call.of(example).run(twin)
+        else:
+            before.check(twin)
         for forward in (vars(part).get("forward") for part in twin.modules()):
             if isinstance(forward, FrozenForward):
                 forward.forget_reads()
@@ -61,6 +61,29 @@ def freeze(model: Model, *, example: Any = None, report: FreezeReport | None = N
     pipelines.restore(pipeline)
     pipelines.adapt(pipeline)
     return pipeline
+
+
+def frozen_copy(
+    module: nn.Module, int8: Collection[str] | None, given: Mapping[str, Quantised], report: FreezeReport | None = None
+) -> nn.Module:
+    """`int8` names the weights to round, with None for all. `given` has some that are rounded already."""
+    from ..frozen.forward import Context
+
+    is_on_cpu = all(x.is_cpu for x in (*module.parameters(), *module.buffers()))
+    has_int8 = int8 is None or bool(int8 or given)
+    if has_int8 and not is_on_cpu:
+        raise ValueError('int8 runs only on a CPU. Move the model with .to("cpu"), or leave out int8=True.')
+    twin = _copy(module, is_on_cpu)
+    if has_int8:
+        quantise(twin, int8, given)
+    context = Context(is_trusted, explain, report)
+    generating.install(twin, context.report)
+    if not is_on_cpu:
+        accelerate(twin, report=AccelerateReport())
+        context.report.eager_calls[type(twin).__name__, "it is not on the CPU, so it is only accelerated"] = 0
+    _give_forwards(twin, context, is_on_cpu)
+    _refuse_changes(twin)
+    return twin
 
 
 def _copy(model: nn.Module, packs: bool) -> nn.Module:

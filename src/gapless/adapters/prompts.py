@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..kernels.devices import warn_once
+from ..progress import progress_bar
 from .generating import PackedGenerate, joint_call
 from .transformers import find
 
@@ -36,9 +37,6 @@ def generate(
         Each prompt's new tokens, in the order of the prompts, with the token that ended them. With
         `num_return_sequences`, a prompt's lists follow each other.
     """
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from .decoding import Call  # it imports LLVM
 
     parts: list[Any] = list(find(model)) if isinstance(model, torch.nn.Module) else []
@@ -53,12 +51,10 @@ def generate(
     hook = parts[0].generate if isinstance(parts[0].generate, PackedGenerate) else PackedGenerate(parts[0])
     is_plain = model is parts[0] and "generate" not in vars(model)
     run = _Run(Call(hook, defers=True), hook if is_plain else model.generate, items, options)
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, disable=not (progress and console.is_terminal)) as bar, torch.no_grad():
-        task = bar.add_task("Generating", total=len(items))
+    with progress_bar(progress) as bar, torch.no_grad():
+        bar.start("Generating", len(items))
         for done in run.counts(token_budget):
-            bar.update(task, completed=done)
+            bar.reach(done)
     return [tokens for number in range(len(items)) for tokens in run.results[number]]
 
 

@@ -11,11 +11,12 @@ from ..frozen.graph import Uncapturable
 from ..generation.decoder import PROBE_PADDING, Inputs
 from ..generation.engine import Engine
 from ..generation.schedule import Sequence, Source
+from ..kernels.int8 import Int8Weights
 from ..quiet import no_warnings
 from .caches import is_cache
 from .transformers import PackedForward
 
-_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}  # of the logits' norm, at most
+_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2, torch.int8: 0.3}  # of the logits' norm, at most
 
 
 def stock_forward(module: nn.Module) -> Callable[..., Any]:
@@ -44,7 +45,9 @@ class Forward:
             sequences.append(Sequence(probe.ids[item, padding:].tolist(), padding, source))
         found, _ = Engine(runner).compute(sequences)
         is_finite = expected.abs() < 1e30  # a model may rule some tokens out
-        if not (found - expected)[is_finite].norm() <= _ROUNDING[self._model.dtype] * expected[is_finite].norm():
+        has_int8 = any(isinstance(getattr(x, "matrix", None), Int8Weights) for x in self._model.parameters())
+        share = _ROUNDING[torch.int8 if has_int8 else self._model.dtype]
+        if not (found - expected)[is_finite].norm() <= share * expected[is_finite].norm():
             raise Uncapturable("its logits are not the same with a cache as without")
 
     def _stock_step(self, probe: Inputs) -> torch.Tensor:

@@ -9,7 +9,7 @@ from ..padded import Side
 from ..padded.rows import Booleans
 
 IGNORED = -100  # the label that Hugging Face's losses skip
-MASKS = ("attention_mask", "decoder_attention_mask")
+
 Arguments = dict[str, Any]
 
 

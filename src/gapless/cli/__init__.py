@@ -10,7 +10,7 @@ from typing import NoReturn
 from rich.console import Console
 
 from ..measure.inspection import shown
-from . import inspect, prune
+from . import compress, inspect, prune
 from .demo import demo
 from .doctor import doctor
 from .tour import PARTS, tour
@@ -33,6 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands.add_parser("doctor", help="show the target, threads, back ends and cache, and check the kernels")
     inspect.add_arguments(commands.add_parser("inspect", help="show what a Hugging Face model spends on zeros"))
     prune.add_arguments(commands.add_parser("prune", help="prune a Hugging Face model, measure it and save it"))
+    compress.add_arguments(commands.add_parser("compress", help="find the fastest model that keeps its accuracy"))
     return parser
 
 
@@ -46,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return tour(console, arguments.part) if arguments.part else demo(console, arguments.text_file)
         if arguments.command == "doctor":
             return doctor(console)
-        return (prune.prune if arguments.command == "prune" else inspect.inspect)(console, arguments)
+        commands = {"compress": compress.compress, "inspect": inspect.inspect, "prune": prune.prune}
+        return commands[arguments.command](console, arguments)
     except (OSError, ValueError, ImportError) as error:
         print(shown(f"gapless: {error}"), file=sys.stderr)
         return 1

@@ -4,7 +4,6 @@ import argparse
 import random
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich.console import Console
@@ -12,20 +11,17 @@ from rich.console import Console
 from ..adapters.example import Call
 from ..measure import waste
 from ..measure.inspection import shown
+from .batches import add_text_arguments, padded, tokens_of
 from .models import add_model_arguments, first_line, open_model, random_images
 from .tables import read_examples
 from .text import manual_paragraphs
 
-_LONGEST = 512  # tokens, for a model that names no limit
 _SORTED_BATCHES = 50  # how many batches' worth of examples are sorted together
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument(
-        "--text", type=Path, metavar="FILE", help=".txt, .csv, .tsv or .jsonl (default: Python's manual)"
-    )
-    parser.add_argument("--column", help="the name or number, from 1, of the column or field that holds the text")
+    add_text_arguments(parser, "the examples to draw from (default: Python's manual)")
     parser.add_argument("--batch", type=_positive, default=16, help="how many examples to draw (default: 16)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with pictures")
@@ -46,10 +42,10 @@ def inspect(console: Console, arguments: argparse.Namespace) -> int:
     by_length: list[Call] = []
     texts = random.Random(0).sample(lines, min(arguments.batch, len(lines)))
     if model.main_input_name == "input_ids":
-        inputs = _padded(model, _tokens(model, tokenizer, texts, arguments.model))
+        inputs = padded(model, tokens_of(model, tokenizer, texts, arguments.model))
         pool = random.Random(0).sample(lines, min(_SORTED_BATCHES * arguments.batch, len(lines)))
-        batches = _sorted_batches(_tokens(model, tokenizer, pool, arguments.model), arguments.batch)
-        by_length = [Call((), _padded(model, items)) for items in batches]
+        batches = _sorted_batches(tokens_of(model, tokenizer, pool, arguments.model), arguments.batch)
+        by_length = [Call((), padded(model, items)) for items in batches]
     elif model.main_input_name == "pixel_values" and not arguments.text:
         inputs, texts = {"pixel_values": random_images(model, arguments.batch)}, []
     else:
@@ -76,26 +72,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _tokens(model: Any, tokenizer: Any, texts: list[str], name: str) -> list[torch.Tensor]:
-    if not hasattr(tokenizer, "encode"):
-        raise ValueError(f"{name} has no tokenizer. Save one beside it, or call gapless.inspect from Python.")
-    config = model.config
-    longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or _LONGEST)
-    return [torch.tensor(tokenizer.encode(text, truncation=True, max_length=longest) or [0]) for text in texts]
-
-
 def _sorted_batches(items: list[torch.Tensor], size: int) -> list[list[torch.Tensor]]:
     """A short, a middling and a long batch; none if there are too few items for sorting to matter."""
     if len(items) < 3 * size:
         return []
     items = sorted(items, key=len)
     return [items[len(items) * sixths // 6 - size // 2 :][:size] for sixths in (1, 3, 5)]
-
-
-def _padded(model: Any, items: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-    """By hand, since GPT-2's tokenizer and its like have no pad token."""
-    config = model.config
-    ids = torch.nn.utils.rnn.pad_sequence(items, True, getattr(config, "pad_token_id", None) or 0)
-    mask = (torch.arange(ids.size(1)) < torch.tensor([*map(len, items)])[:, None]).long()
-    inputs = {"input_ids": ids, "attention_mask": mask}
-    return inputs | {f"decoder_{key}": x for key, x in inputs.items() if config.is_encoder_decoder}

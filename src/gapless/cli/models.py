@@ -1,14 +1,14 @@
 """Opens the Hugging Face model that a command names."""
 
 import argparse
-import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import sparse
-from ..sparse.pretrained import WEIGHTS_FILE, architecture, transformers
+from ..sparse.pretrained import WEIGHTS_FILE, architecture, processor_of, transformers
 
 _IMAGE_SIDE = 224
 
@@ -16,6 +16,20 @@ _IMAGE_SIDE = 224
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, or one from `gapless prune`")
     parser.add_argument("--allow-pickle", action="store_true", help="open weights that are pickled, not safetensors")
+
+
+def add_out_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--out", type=Path, required=True, metavar="OUT", help="the folder to write")
+    parser.add_argument("--force", action="store_true", help="write into OUT even if it holds files")
+
+
+def check_out(out: Path, force: bool) -> None:
+    """Before the long work. What a killed save has left doesn't count as a file."""
+    if out.exists() and (not out.is_dir() or (any(x.suffix != ".draft" for x in out.iterdir()) and not force)):
+        raise ValueError(f"{out} already exists. Choose another{', or pass --force' if out.is_dir() else ''}.")
+    nearest = next(x for x in (out.absolute(), *out.absolute().parents) if x.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ValueError(f"can't write {out}: {nearest} is not a folder that you may write to.")
 
 
 def open_model(name: str, allow_pickle: bool = False, trust_remote_code: bool = False) -> tuple[Any, Any]:
@@ -33,12 +47,7 @@ def open_model(name: str, allow_pickle: bool = False, trust_remote_code: bool = 
             model = kind.from_pretrained(name, **options).eval()
         except Exception as error:  # the hub, JSON and safetensors each have their own
             raise ValueError(f"can't open the model {name}: {_cause(error, allow_pickle)}") from None
-    with contextlib.suppress(OSError, ValueError, ImportError, TypeError):
-        processor = library.AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
-        # For a folder with no tokenizer, transformers makes one up that knows only its special tokens.
-        if getattr(processor, "vocab_size", 1) > len(getattr(processor, "all_special_ids", ())):
-            return model, processor
-    return model, None
+    return model, processor_of(name, trust_remote_code)
 
 
 def first_line(error: BaseException) -> str:

@@ -1,12 +1,11 @@
-"""`gapless prune`: prunes a Hugging Face model by magnitude, measures what that did, and saves it."""
+"""`gapless prune`: prunes a Hugging Face model, measures its speed, and saves it."""
 
 import argparse
 import copy
-import os
+import itertools
+import random
 import re
 import statistics
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,14 +14,17 @@ from rich.table import Table
 
 from .. import sparse
 from ..measure import interleave
-from ..sparse.pretrained import WEIGHTS_FILE
+from ..sparse.pretrained import WEIGHTS_FILE, writing
 from ..sparse.sites import weights_of
-from .models import add_model_arguments, first_line, open_model, random_images
+from .batches import Inputs, add_text_arguments, sorted_batches, tokens_of
+from .models import add_model_arguments, add_out_arguments, check_out, first_line, open_model, random_images
+from .tables import read_examples
 
 _TEXT = (
     "The river had risen overnight, so the ferry stayed in port and we spent a slow, happy day reading by the stove. "
 )
 _TOKENS = 128
+_FITTED_TOKENS = 16_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,32 +32,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sparsity", type=float, required=True, help="the share of each layer to remove, such as 0.9")
     parser.add_argument("--block", type=_block, default=(1, 1), help="remove blocks of OUTPUTSxINPUTS, such as 4x1")
     parser.add_argument("--exclude", action="append", default=[], metavar="NAME", help="a module to leave dense")
-    parser.add_argument("-o", "--out", type=Path, required=True, metavar="OUT", help="the folder to write")
-    parser.add_argument("--force", action="store_true", help="write into OUT even if it holds files")
+    add_text_arguments(parser, "examples of the model's usual input, on which the layers are refitted")
+    add_out_arguments(parser)
 
 
 def prune(console: Console, arguments: argparse.Namespace) -> int:
     name, out = arguments.model, arguments.out
     if not 0 <= arguments.sparsity <= 1:
         raise ValueError(f"--sparsity is a share from 0 to 1, such as 0.9, not {arguments.sparsity}.")
-    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not arguments.force)):
-        raise ValueError(f"{out} already exists. Choose another{', or pass --force' if out.is_dir() else ''}.")
+    check_out(out, arguments.force)
+    if arguments.column and not arguments.text:
+        raise ValueError("--column picks from a file. Name one with --text.")
+    texts = read_examples(arguments.text, arguments.column) if arguments.text else []
     dense, processor = open_model(name, arguments.allow_pickle)
     model = copy.deepcopy(dense)
     heads = [child for child in model.children() if model.base_model not in (model, child)]
-    sparse.prune(model, arguments.sparsity, arguments.block, exclude=[*heads, *arguments.exclude])
+    data = _fitting_batches(model, processor, texts, name) if texts else None
+    sparse.prune(model, arguments.sparsity, arguments.block, exclude=[*heads, *arguments.exclude], data=data)
     console.print(_layers(model))
     console.print(_comparison(dense, model, processor), soft_wrap=True)
-    _write(model, processor, out)
+    with writing(out, model, processor) as draft:
+        sparse.save(model, draft / WEIGHTS_FILE)
     size, before = (out / WEIGHTS_FILE).stat().st_size, sum(parameter.nbytes for parameter in dense.parameters())
     console.print(f"Wrote {out}: {size / 1e6:,.1f} MB of weights, from {before / 1e6:,.1f} MB.", soft_wrap=True)
     console.print(f"Open it with gapless.sparse.from_pretrained({str(out)!r}).", soft_wrap=True)
-    console.print(
-        "Warning: heavy pruning without fine-tuning ruins accuracy. Evaluate this model before you use it, and see "
-        "gapless.sparse.GradualPruning.",
-        soft_wrap=True,
-    )
+    if not texts:
+        console.print("Warning: heavy pruning by magnitude ruins accuracy. Pass --text to refit the layers.")
+    console.print("Evaluate this model before you use it. `gapless compress` chooses a sparsity for you.")
     return 0
+
+
+def _fitting_batches(model: Any, tokenizer: Any, texts: list[str], name: str) -> list[Inputs]:
+    items = tokens_of(model, tokenizer, random.Random(0).sample(texts, min(len(texts), _FITTED_TOKENS // 8)), name)
+    totals = itertools.accumulate(map(len, items), initial=0)
+    items = [item for item, before in zip(items, totals, strict=False) if before < _FITTED_TOKENS]
+    return [inputs for _, inputs in sorted_batches(model, items)]
 
 
 def _block(text: str) -> tuple[int, int]:
@@ -98,26 +109,10 @@ def _sample(model: Any, processor: Any) -> tuple[dict[str, torch.Tensor], str]:
 def _comparison(dense: Any, model: Any, processor: Any) -> str:
     try:
         inputs, what = _sample(dense, processor)
-        before = dense(**inputs)[0].double()
+        dense(**inputs)
     except (ValueError, TypeError, RuntimeError, AttributeError) as error:
-        return f"Speed and outputs were not measured: {first_line(error).rstrip('.')}."
-    moved = (model(**inputs)[0].double() - before).norm() / before.norm()
+        return f"The speed was not measured: {first_line(error).rstrip('.')}."
+    model(**inputs)
     times = interleave({"dense": lambda: dense(**inputs), "sparse": lambda: model(**inputs)}, rounds=5, budget=1.0)
     slow, fast = (statistics.median(found) * 1e3 for found in times.values())
-    return (
-        f"Speed-up on {what}: {slow / fast:.2f}x ({slow:.1f} ms before, {fast:.1f} ms after).\n"
-        f"The outputs moved by {moved:.1%} of their norm."
-    )
-
-
-def _write(model: Any, processor: Any, out: Path) -> None:
-    """Files move into `out` only once all of them are written."""
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".draft") as draft:
-        model.config.architectures = [type(model).__name__]
-        for part in (model.config, processor, model.generation_config if model.can_generate() else None):
-            if part is not None:
-                part.save_pretrained(draft)
-        sparse.save(model, Path(draft) / WEIGHTS_FILE)
-        for file in Path(draft).iterdir():
-            os.replace(file, out / file.name)
+    return f"Speed-up on {what}: {slow / fast:.2f}x ({slow:.1f} ms before, {fast:.1f} ms after)."

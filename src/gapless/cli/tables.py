@@ -10,29 +10,48 @@ from typing import Any
 from .text import read_lines, read_text
 
 _NAMES = ("text", "sentence", "review", "content")  # of a column that is taken without asking
+_WITH_COLUMNS = (".csv", ".tsv", ".jsonl", ".ndjson")
 _WELL_QUOTED = re.compile(r'"((?:[^"]|"")*)"', re.S)
 Rows = list[list[str]]
 
 
 def read_examples(path: Path, column: str | None = None) -> list[str]:
     """By the file's suffix; any other has one example a line. `column` is a name, or a number from 1."""
-    suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".jsonl", ".ndjson"):
+    if path.suffix.lower() not in _WITH_COLUMNS:
         if column:
             raise ValueError(f"{path} has one example a line, and no columns. Leave out --column.")
         return read_lines(path)
-    text = read_text(path)
+    header, rows = _columns(path, column)
+    at = _chosen(path, header, rows, column) if rows else 0
+    return [row[at] for row in _with_text(path, rows, at, column)]
+
+
+def read_labelled(path: Path, column: str | None, labels: str) -> list[tuple[str, str]]:
+    """Each text with its label. `labels` is a column too."""
+    if path.suffix.lower() not in _WITH_COLUMNS:
+        raise ValueError(f"{path} has one example a line, and no columns. Leave out --labels, or give a .csv file.")
+    header, rows = _columns(path, column or labels)
+    label = _chosen(path, header, rows, labels, "--labels") if rows else 0
+    others = [[cell * (n != label) for n, cell in enumerate(row)] for row in rows]
+    at = _chosen(path, header, others, column) if rows else 0
+    return [(row[at], row[label]) for row in _with_text(path, rows, at, column)]
+
+
+def _with_text(path: Path, rows: Rows, at: int, column: str | None) -> Rows:
+    rows = [row for row in rows if row[at]]
+    if not rows:
+        raise ValueError(f"{path} has no text{f' in column {column}' * bool(column)}. It needs one example a row.")
+    return rows
+
+
+def _columns(path: Path, column: str | None) -> tuple[list[str], Rows]:
+    """The header, if there is one, and the rows."""
+    suffix, text = path.suffix.lower(), read_text(path)
     if suffix in (".csv", ".tsv"):
         # With no tab, a .tsv is one column, unless its header shows that a spreadsheet saved it another way.
         is_tabbed = suffix == ".tsv" and ("\t" in text or not _is_header(re.split("[,;|]", text.partition("\n")[0])))
-        header, rows = _split_header(_table(path, text, "\t" if is_tabbed else ",;\t|"), column)
-    else:
-        header, rows = _records(path, text)
-    at = _chosen(path, header, rows, column) if rows else 0
-    examples = [row[at] for row in rows if row[at]]
-    if not examples:
-        raise ValueError(f"{path} has no text{f' in column {column}' * bool(column)}. It needs one example a row.")
-    return examples
+        return _split_header(_table(path, text, "\t" if is_tabbed else ",;\t|"), column)
+    return _records(path, text)
 
 
 def _records(path: Path, text: str) -> tuple[list[str], Rows]:
@@ -47,11 +66,14 @@ def _records(path: Path, text: str) -> tuple[list[str], Rows]:
             raise ValueError(f"line {number} of {path} is neither an object nor a string. Each line must be one.")
         records.append(record if isinstance(record, dict) else {"text": record})
     names = list(dict.fromkeys(name for record in records for name in record))
-    cells = ([record.get(name) for name in names] for record in records if record)
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return names, [
-        [x.encode(errors="replace").decode().strip() if isinstance(x, str) else "" for x in row] for row in cells
-    ]
+    return names, [[_cell(record.get(name)) for name in names] for record in records if record]
+
+
+def _cell(x: Any) -> str:
+    """A number may be a label. Anything else that is no string counts as empty."""
+    if isinstance(x, str):
+        return x.encode(errors="replace").decode().strip()
+    return str(x + 0) if isinstance(x, int | float) else ""
 
 
 def _table(path: Path, text: str, delimiters: str) -> Rows:
@@ -133,7 +155,7 @@ def _has_words(cells: list[str]) -> bool:
     return any(re.search(r"[^\W\d_]{2}", cell) for cell in cells)
 
 
-def _chosen(path: Path, header: list[str], rows: Rows, column: str | None) -> int:
+def _chosen(path: Path, header: list[str], rows: Rows, column: str | None, option: str = "--column") -> int:
     names, places = [name.lower() for name in header], range(len(rows[0]))
     wordy = [n for n in places if _has_words([row[n] for row in rows])]
     if column:
@@ -148,4 +170,4 @@ def _chosen(path: Path, header: list[str], rows: Rows, column: str | None) -> in
     choices = ", ".join(f"{n + 1} ({(header or rows[0])[n][:30]!r})" for n in found or places)
     problem = "has several columns that could be the text" if wordy else "has no column with words in it"
     problem = f"has no column {column!r}" if column and not found else problem
-    raise ValueError(f"{path} {problem}. Pass --column with a name or a number: {choices}.")
+    raise ValueError(f"{path} {problem}. Pass {option} with a name or a number: {choices}.")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from ..calls import OneByOne
 from ..quiet import no_collection, no_warnings
 from ..torch_private import SymbolicTensors, become, expression_of, without_view_tracking
 from .graph import Graph, Node, Uncapturable, in_order, reason_for
@@ -32,13 +32,6 @@ class Capture(NamedTuple):
     leaves: list[Any]  # of the output: nodes and sizes
     orders: list[list[int]]  # of each leaf's dims in memory, the outermost first
     build: Build
-
-
-class _WholeOps(TorchFunctionMode):
-    """While any such mode is on, torch's Transformer layers call their ops one by one."""
-
-    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return op(*args, **(kwargs or {}))
 
 
 def capture(
@@ -92,7 +85,7 @@ class Tracer:
             self._real.update(zip(inputs, tensors, strict=True))
             given = with_tensors((args, kwargs), {id(x): fake for x, fake in zip(tensors, fakes, strict=True)})
             before = identities(given)
-            with without_view_tracking(), _WholeOps(), recorder:
+            with without_view_tracking(), OneByOne(), recorder:
                 output = forward(*given[0], **given[1])
             if recorder.failure:
                 raise Uncapturable(recorder.failure)

@@ -1,7 +1,7 @@
 """Gives each kernel step its launch, for the sizes of one call."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -9,6 +9,8 @@ from ..jit import Launch
 from ..jit.sequence import Argument
 from ..kernels.attention import cpu as attention
 from ..kernels.attention.plan import UNLIMITED, Problem, Variant, pair_strides
+from ..kernels.int8 import cpu as int8
+from ..kernels.int8.weights import Int8Weights, joined_panels
 from ..kernels.linear import Weights
 from ..kernels.linear import cpu as linear
 from ..kernels.offsets import of_lengths
@@ -77,6 +79,11 @@ class Emitter:
             stride = strides.pop("x_stride")
             launch = spmm.linear_launch(matrix.pattern, tokens, stride, step.out.dtype, step.epilogue, False, **strides)
             return launch, arguments
+        if isinstance(matrix, Int8Weights):
+            if step not in self._lasting:
+                self._lasting[step] = joined_panels(cast(list[Int8Weights], step.matrices))
+            fixed = strides | {"scale": step.scale}
+            return int8.product_launch(matrix.format, step.epilogue, self._lasting[step], tokens, **fixed), arguments
         if not matrix.format.is_packed and step.scale is None:
             return linear.launch_of(matrix.shape, matrix.format, step.epilogue, tokens, **strides), arguments
         if step not in self._lasting:

@@ -276,8 +276,8 @@ def _join_products(steps: list[Step], shared: Shared) -> list[Step]:
     for step in steps:
         if isinstance(step, Product) and step.window is None and not step.operands and step.out.width % 2 == 0:
             matrix = step.matrices[0]
-            if matrix.shape.groups == 1 and (isinstance(matrix, Sparse) or matrix.format.is_packed):
-                kind = matrix.format if isinstance(matrix, Weights) else None
+            if matrix.shape.groups == 1 and (not isinstance(matrix, Weights) or matrix.format.is_packed):
+                kind = None if isinstance(matrix, Sparse) else matrix.format
                 alike[step.x, step.offset, step.epilogue, matrix.shape.depth, kind].append(step)
     joined: dict[Step, Step | None] = {}
     for first, *others in alike.values():

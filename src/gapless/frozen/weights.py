@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..kernels import linear, spmm
+from ..kernels import int8, linear, spmm
+from ..kernels.int8.weights import Int8Weights
 from ..kernels.linear import Shape, Weights
 from ..kernels.memory import new_result
+from ..kernels.quantised import Quantised
 from ..torch_private import as_plain_tensors, is_plain_inference, tree_map_only, without_storage, written_arguments
 
 FIXED = (
@@ -43,7 +45,7 @@ class Sparse(NamedTuple):
         return spmm.dense(self.data, self.pattern).view(self.shape).clone()
 
 
-Matrix = Weights | Sparse
+Matrix = Weights | Sparse | Int8Weights
 
 
 class Slabs:
@@ -85,11 +87,24 @@ def frozen_weight(
 ) -> FrozenWeight:
     """A saved frozen model names this function. `is_transposed` is for a weight of `(inputs, outputs)`."""
     with torch.inference_mode():
-        made = without_storage(
-            FrozenWeight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.device
-        )
-        made.matrix = matrix_of(weight.T if is_transposed else weight, groups, allocate)
-    made.is_transposed = is_transposed
+        matrix = matrix_of(weight.T if is_transposed else weight, groups, allocate)
+    return _holding(matrix, weight.shape, weight.dtype, is_transposed)
+
+
+def int8_weight(
+    weight: Quantised, dtype: torch.dtype, is_transposed: bool, allocate: linear.Allocate = new_result
+) -> FrozenWeight:
+    """A saved frozen model names this function."""
+    shape = len(weight.scales), weight.inputs
+    with torch.inference_mode():
+        matrix = Int8Weights.packed(weight, dtype, allocate)
+    return _holding(matrix, shape[::-1] if is_transposed else shape, dtype, is_transposed)
+
+
+def _holding(matrix: Matrix, shape: Sequence[int], dtype: torch.dtype, is_transposed: bool) -> FrozenWeight:
+    with torch.inference_mode():
+        made = without_storage(FrozenWeight, torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
+    made.matrix, made.is_transposed = matrix, is_transposed
     return made
 
 
@@ -130,6 +145,8 @@ class FrozenWeight(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The layout depends on the CPU, so it is not saved."""
+        if isinstance(self.matrix, Int8Weights):
+            return int8_weight, (self.matrix.quantised(), self.dtype, self.is_transposed)
         return frozen_weight, (self.whole().clone(), self.matrix.shape.groups, self.is_transposed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> FrozenWeight:
@@ -179,11 +196,13 @@ def _multiply(x: Any, weight: Any, bias: Any, is_transposed: bool) -> torch.Tens
     if type(weight) is not FrozenWeight or weight.is_transposed != is_transposed or not is_plain_inference(x, bias):
         return None
     matrix = weight.matrix
-    dtype, (_, outputs, _, inputs) = matrix.data.dtype, matrix.shape
+    dtype, (_, outputs, _, inputs) = weight.dtype, matrix.shape
     if weight.dim() != 2 or x.dtype != dtype or x.shape[-1:] != (inputs,) or (is_transposed and x.dim() != 2):
         return None
     if bias is not None and (bias.dtype, bias.shape) != (dtype, (outputs,)):
         return None
     if isinstance(matrix, Sparse):
         return spmm.sparse_linear(x, matrix.data, matrix.pattern, bias, None)
+    if isinstance(matrix, Int8Weights):
+        return int8.multiply(x, matrix, bias)
     return linear.multiply(x, matrix, bias)

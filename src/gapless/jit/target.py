@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _BF16 = ("avx512bf16", "amx-tile", "amx-bf16")  # each joins AVX-512 where the CPU has it and those before it
+_INT8 = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod"}  # each joins its target where the CPU has it
 
 # name: (features it needs, bytes in a vector, vector registers), widest first
 _INSTRUCTION_SETS: dict[str, tuple[tuple[str, ...], int, int]] = {
@@ -60,6 +61,8 @@ def describe(name: str, triple: str | None = None) -> Target:
     native = triple is None and name != "generic"
     if native and name == "avx512":
         features += tuple(itertools.takewhile(host_features().__contains__, _BF16))
+    if native and _INT8[name] in host_features():
+        features += (_INT8[name],)
     return Target(
         name=name,
         triple=triple or llvm.get_process_triple(),

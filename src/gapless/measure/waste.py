@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from ..adapters import AccelerateReport, accelerate, restore
-from ..adapters.compare import evaluating
-from ..adapters.example import Call, tensors_of
+from ..adapters.example import Call
+from ..calls import evaluating, tensors_of
 from ..ragged import RaggedTensor
 from ..ragged.trees import mapped
 from ..sparse.convert import densify

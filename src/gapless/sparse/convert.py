@@ -1,5 +1,6 @@
 """Makes a model's weights sparse or dense, in place. Modules keep their identity, hooks and other attributes."""
 
+import copy
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ from ..kernels.spmm import Pattern
 from ..kernels.spmm.cost import LEAST_SPARSITY
 from ..torch_private import forget_pruning, own_parameters
 from .layers import SparseLayer, hold, release, sparse_class
-from .sites import Site, Weight
+from .sites import Site, Weight, weights_of
 from .slot import Slot, retire
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -40,6 +41,23 @@ def densify(model: nn.Module, weights: list[Weight]) -> None:
     for module in model.modules():
         if _NESTED in vars(module) and not any(isinstance(part, SparseLayer) for part in module.modules()):
             module.use_nested_tensor = vars(module).pop(_NESTED)
+
+
+def plain_copy(model: Model) -> Model:
+    """In which each weight that can be sparse is a dense, contiguous parameter with memory of its own."""
+    attributes = [x for module in model.modules() for x in vars(module).values() if isinstance(x, torch.Tensor)]
+    with torch.inference_mode(False), torch.no_grad():
+        # torch can't copy what a pruning mask has computed.
+        twin = copy.deepcopy(model, {id(x): x.detach() for x in attributes if x.grad_fn})
+        densify(twin, [weight for weight in weights_of(twin) if weight.sites[0].slot])
+        for weight in weights_of(twin):
+            first = weight.sites[0]
+            if first.is_computed or not first.parameters()[0].is_contiguous():
+                parameter = nn.Parameter(first.frame.weight(first.matrix().contiguous()).contiguous(), first.is_trained)
+                for site in weight.sites:
+                    _unwrap(site)
+                    own_parameters(site.module)[site.name] = parameter
+    return twin
 
 
 def install(weight: Weight, pattern: Pattern, parameter: nn.Parameter) -> None:

@@ -10,11 +10,12 @@ from torch import nn
 
 from ..kernels import spmm
 from ..kernels.operator import FLOATS
+from ..kernels.quantised import Quantised
 from . import storage
 from .convert import Model, avoid_fused_paths, install, is_pruned
 from .sites import Weight, weights_of
 from .slot import new_parameter, nonzeros
-from .storage import Entry, Packed
+from .storage import Entry, Packed, Rounded
 
 State = dict[str, torch.Tensor]
 
@@ -43,10 +44,17 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     The layers that were saved sparse become sparse, with new parameters. The model may be on the meta device.
     All of the file is checked first, so a failure leaves the model as it was.
     """
+    fill(model, Path(path))
+    return model
+
+
+def fill(model: nn.Module, path: Path) -> dict[str, Quantised]:
+    """int8 weights arrive in floating point. Returns their numbers."""
     weights, state, derived = _state(model)
     wanted = state | {name: tensor for name, tensor in derived.items() if tensor.is_meta}
     try:
-        found, optional = storage.read(Path(path), state)
+        found, optional = storage.read(path, state)
+        rounded = _widen(found, state)
         found = {name: entry for name, entry in found.items() if name in wanted or name not in optional}
         _check_fit(found, wanted, weights)
         changes = list(_changes(model, found, wanted, weights))
@@ -55,7 +63,19 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     for change in changes:
         change()
     avoid_fused_paths(model)
-    return model
+    return rounded
+
+
+def _widen(found: dict[str, Entry], state: State) -> dict[str, Quantised]:
+    """In place. Where the model ties an int8 weight to an embedding, it takes the embedding's values."""
+    rounded = {name: entry for name, entry in found.items() if isinstance(entry, Rounded)}
+    exact = {id(state[name]): entry for name, entry in found.items() if name in state and name not in rounded}
+    widened: dict[int, Entry] = {}
+    for name, entry in rounded.items():
+        if id(entry) not in widened:
+            widened[id(entry)] = exact[id(state[name])] if id(state.get(name)) in exact else entry.in_floating_point()
+        found[name] = widened[id(entry)]
+    return {name: entry.numbers for name, entry in rounded.items()}
 
 
 def _state(model: nn.Module) -> tuple[dict[str, Weight], State, State]:

@@ -1,6 +1,7 @@
-"""Serves a folder that `gapless prune` wrote."""
+"""A Hugging Face model as a folder: its config, its tokenizer, and its weights in our own file."""
 
 import contextlib
+import copy
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..drafts import drafting
 from .files import load
 
 WEIGHTS_FILE = "gapless.safetensors"  # not a name that transformers looks for: it would skip the sparse weights
@@ -20,7 +22,11 @@ _MOST_OF = {r"(n|num|encoder|decoder)_(\w+_)?layers?|depths?": 2**14, "num_label
 
 def from_pretrained(folder: str | os.PathLike[str]) -> Any:
     """The Hugging Face model in a folder that `gapless prune` wrote, in eval mode. No dense weight is allocated."""
-    path = Path(folder)
+    return load(skeleton(Path(folder)), Path(folder) / WEIGHTS_FILE).eval()
+
+
+def skeleton(path: Path) -> Any:
+    """A folder's model, on the meta device."""
     for name in ("config.json", WEIGHTS_FILE):
         if not (path / name).is_file():
             raise FileNotFoundError(f"{path} has no {name}. Make the folder with `gapless prune MODEL -o {path}`.")
@@ -33,7 +39,36 @@ def from_pretrained(folder: str | os.PathLike[str]) -> Any:
     if (path / "generation_config.json").is_file():
         with _reading(path / "generation_config.json"):
             model.generation_config = library.GenerationConfig.from_pretrained(path)
-    return load(model, path / WEIGHTS_FILE).eval()
+    return model
+
+
+@contextlib.contextmanager
+def writing(folder: Path, model: Any, processor: Any) -> Iterator[Path]:
+    """Gives a draft of the folder that lacks only the weights. The model and the processor may be None."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with drafting(folder) as draft:
+            if model is not None:
+                config = copy.deepcopy(model.config)
+                config.architectures = [type(model).__name__]
+                config.save_pretrained(draft)
+                if model.can_generate():
+                    model.generation_config.save_pretrained(draft)
+            if processor is not None:
+                processor.save_pretrained(draft)
+            yield draft
+    except OSError as error:
+        raise type(error)(f"can't save {folder}: {error.strerror or error}") from None
+
+
+def processor_of(name: str, trust_remote_code: bool = False) -> Any:
+    """A model's tokenizer or image processor, if it has one."""
+    with contextlib.suppress(OSError, ValueError, ImportError, TypeError):
+        processor = transformers().AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+        # For a folder with no tokenizer, transformers makes one up that knows only its special tokens.
+        if getattr(processor, "vocab_size", 1) > len(getattr(processor, "all_special_ids", ())):
+            return processor
+    return None
 
 
 @contextlib.contextmanager

@@ -1,16 +1,19 @@
-"""Pruning by magnitude, at once or over the course of fine-tuning."""
+"""Pruning, at once or over the course of fine-tuning."""
 
 import fnmatch
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
+from ..calls import batches_of
 from ..kernels import spmm
-from .convert import Model, avoid_fused_paths, install
+from ..progress import progress_bar
+from .convert import Model, avoid_fused_paths, install, plain_copy
+from .masks import Structure
+from .products import survey
+from .refit import MOST_BATCHES, Refit, Wish
 from .sites import Weight, weights_of
 from .slot import new_parameter, nonzeros
 
@@ -24,6 +27,7 @@ def prune(
     scope: Literal["layer", "global"] = "layer",
     exclude: Iterable[str | nn.Module] = (),
     optimizer: torch.optim.Optimizer | None = None,
+    data: Iterable[Any] | None = None,
 ) -> Model:
     """Removes the smallest weights of the linear layers, attention projections and 2-D convolutions, in place.
 
@@ -34,18 +38,65 @@ def prune(
     n_of_m: `(2, 4)` keeps the 2 largest of every 4 consecutive inputs. `sparsity` may then be left out.
     exclude: modules to leave out, with all that they hold, or their names, which may have wildcards.
     optimizer: is moved over to the new parameters, with its state. Any other must be created afterwards.
+    data: batches of the model's usual inputs, each of a form that `example=` takes; the first 128 are used. Each layer
+        then keeps the weights that matter on those, and they and its bias are refitted to the dense model's outputs.
+        That keeps far more accuracy. About 10,000 tokens are enough, and they need no labels.
     """
     sparsity = _checked(sparsity, block, n_of_m, scope)
     weights = _chosen(model, exclude)
+    structure = Structure((block[0], block[1]), n_of_m)
+    if data is not None:
+        _refit(model, weights, sparsity, structure, scope, data, optimizer)
+        return model
     for together in [weights] if scope == "global" else [[weight] for weight in weights]:
-        scores = [_scores(weight, block, n_of_m) for weight in together]
-        for weight, keep in zip(together, _largest(scores, sparsity), strict=True):
-            site = weight.sites[0]
-            matrix = site.matrix()
-            keep = keep.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: len(matrix), : matrix.size(1)]
-            _replace(weight, matrix, keep.to(matrix.device) & site.pattern_mask(), optimizer)
+        matrices = [weight.sites[0].matrix() for weight in together]
+        for weight, matrix, keep in zip(together, matrices, structure.masks(matrices, sparsity), strict=True):
+            _replace(weight, matrix, keep & weight.sites[0].pattern_mask(), optimizer)
     avoid_fused_paths(model)
     return model
+
+
+def _refit(
+    model: nn.Module,
+    weights: list[Weight],
+    sparsity: float,
+    structure: Structure,
+    scope: str,
+    data: Iterable[Any],
+    optimizer: torch.optim.Optimizer | None,
+) -> None:
+    """All is worked out on a copy, so a failure leaves the model as it was."""
+    batches, twin, shares = batches_of(data, MOST_BATCHES), plain_copy(model).eval(), [sparsity] * len(weights)
+    if scope == "global":
+        masks = structure.masks([weight.sites[0].matrix() for weight in weights], sparsity)
+        shares = [1 - int(mask.sum()) / mask.numel() for mask in masks]
+    sites = {weight.names[0]: weight.sites[0] for weight in weights_of(twin)}
+    wishes = {
+        weight.names[0]: Wish(sites[weight.names[0]], share, structure, weight.sites[0].pattern_mask())
+        for weight, share in zip(weights, shares, strict=True)
+    }
+    survey(twin, {name: wish.site.parameters()[0] for name, wish in wishes.items()}, batches)
+    with progress_bar(True) as bar:
+        bar.start("Refitting the layers", len(wishes))
+        fit = Refit(twin, wishes, batches, bar.advance)
+    take_fit(model, weights, fit, optimizer)
+
+
+def take_fit(
+    model: nn.Module, weights: list[Weight], fit: Refit, optimizer: torch.optim.Optimizer | None = None
+) -> None:
+    """These weights become sparse. Whatever else was fitted takes its new values."""
+    for name, x in model.named_parameters():
+        if name in fit.new and not any(name in weight.names for weight in weights):
+            x.detach().copy_(fit.new[name])
+    for weight in weights:
+        matrix, keep = fit.pruned(weight.names[0])
+        _replace(weight, matrix, keep, optimizer)
+        site = weight.sites[0]
+        assert site.slot is not None
+        values = spmm.stored(nonzeros(matrix, keep)[1], site.slot.pattern)  # it may have kept its old parameter
+        site.parameters()[0].detach().view(-1).copy_(values)
+    avoid_fused_paths(model)
 
 
 class GradualPruning:
@@ -130,31 +181,6 @@ def _chosen(model: nn.Module, exclude: Iterable[str | nn.Module]) -> list[Weight
             "excluded, all zero, or tied to an embedding."
         )
     return weights
-
-
-def _scores(weight: Weight, block: tuple[int, int], n_of_m: tuple[int, int] | None) -> torch.Tensor:
-    """The mean magnitude of each block. The weights that N:M keeps score infinity."""
-    scores = weight.sites[0].matrix().float().abs().cpu().nan_to_num_(torch.inf, torch.inf)
-    if n_of_m:
-        runs = F.pad(scores, (0, -scores.size(1) % n_of_m[1]), value=-1).unflatten(1, (-1, n_of_m[1]))
-        return runs.scatter(2, runs.topk(n_of_m[0]).indices, torch.inf).flatten(1)[:, : scores.size(1)]
-    if tuple(block) == (1, 1) or not scores.numel():
-        return scores
-    size = (min(block[0], len(scores)), min(block[1], scores.size(1)))
-    return F.avg_pool2d(scores[None], size, ceil_mode=True)[0]
-
-
-def _largest(scores: list[torch.Tensor], sparsity: float) -> list[torch.Tensor]:
-    """Masks that drop exactly the smallest share of all the scores; of equal ones, the first."""
-    flat = torch.cat([part.flatten() for part in scores]).numpy()
-    keep, dropped = np.ones(len(flat), dtype=bool), round(sparsity * len(flat))
-    if dropped:
-        threshold = np.partition(flat, dropped - 1)[dropped - 1]
-        keep = (flat > threshold) | (flat == np.inf) & (sparsity < 1)
-        if threshold < np.inf:
-            keep[np.flatnonzero(flat == threshold)[dropped - np.count_nonzero(flat < threshold) :]] = True
-    parts = torch.from_numpy(keep).split([part.numel() for part in scores])
-    return [mask.view(part.shape) for mask, part in zip(parts, scores, strict=True)]
 
 
 def _replace(weight: Weight, matrix: torch.Tensor, keep: torch.Tensor, optimizer: torch.optim.Optimizer | None) -> None:

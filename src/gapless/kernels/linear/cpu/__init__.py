@@ -37,19 +37,19 @@ def panel_table(shapes: Sequence[Shape], starts: Sequence[int], width: int) -> t
 
 def product_arguments(format: Format, panels: torch.Tensor, depth: int, tokens: int) -> tuple[int, int, dict[str, Any]]:
     """The tasks, the work, and the arguments of `write_product` other than tensors and their strides."""
-    count = panels.size(0)
-    blocks, block, parts = _cut(tokens, count, tile_height(current_target(), format), torch.get_num_threads())
+    count, height = panels.size(0), tile_height(current_target(), format)
+    blocks, block, parts = cut_into_tasks(tokens, count, height, MOST_TOKENS, torch.get_num_threads())
     sizes = {"tokens": tokens, "block": block, "parts": parts, "panel_count": count, "depth": depth}
     return blocks * parts, max(tokens, 4) * count * format.width * depth // 4, sizes | {"panels": panels}
 
 
 @functools.lru_cache(maxsize=4096)
-def _cut(tokens: int, panels: int, height: int, threads: int) -> tuple[int, int, int]:
+def cut_into_tasks(tokens: int, panels: int, height: int, most: int, threads: int) -> tuple[int, int, int]:
     """The blocks of tokens, their size, and the parts of the panels with which the last thread ends soonest."""
     if not tokens:
         return 0, 1, 1
     tiles = -(-tokens // height)
-    fewest = -(-tiles // (MOST_TOKENS // height))
+    fewest = -(-tiles // (most // height))
 
     def finish(choice: tuple[int, int]) -> float:
         blocks, parts = choice
