@@ -26,6 +26,7 @@ class Contender(NamedTuple):
     run: Callable[[], Any]
     outputs: Callable[[Any], Iterable[torch.Tensor]] | None = None
     is_approximate: bool = False  # it works in a lower precision: its error is shown, and not held against it
+    quality: Callable[[Any], float] | None = None  # such as an accuracy, of what `run` returned
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Figures:
     peak_bytes: int | None = None
     error: float | None = None  # against the first contender, in the norm of each output
     is_approximate: bool = False
+    quality: float | None = None
 
 
 Results = dict[str, Figures]
@@ -90,6 +92,7 @@ def measure(case: Case, device: str) -> Results:
                     contender.run()  # compiling and tuning take memory of their own
                 counted = peak_bytes(contender.run, device) if case.counts_memory else (None, contender.run())
                 figures.peak_bytes, returned = counted  # also the warm-up
+                figures.quality = contender.quality and contender.quality(returned)
                 if contender.outputs:
                     outputs = [output.detach().clone() for output in contender.outputs(returned)]
                     expected = expected or outputs

@@ -69,8 +69,8 @@ class Onnx:
         return lambda inputs: torch.from_numpy(request.infer(_arrays(inputs), share_inputs=True)[0])
 
 
-def ctranslate2_means(name: str, precision: str = "float32") -> Run:
-    """The mean of each item's last hidden states. It has no converter for MPNet."""
+def ctranslate2_means(name: str, precision: str = "float32", most: int | None = None) -> Run:
+    """The mean of each item's last hidden states, or of the first `most`. It has no converter for MPNet."""
     import ctranslate2
 
     with tempfile.TemporaryDirectory() as folder:
@@ -81,7 +81,9 @@ def ctranslate2_means(name: str, precision: str = "float32") -> Run:
         ids, lengths = inputs["input_ids"].numpy(), inputs["attention_mask"].numpy().sum(1).tolist()
         items = [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)]
         hidden = np.asarray(encoder.forward_batch(items).last_hidden_state)
-        return torch.from_numpy(np.stack([row[:length].mean(0) for row, length in zip(hidden, lengths, strict=True)]))
+        return torch.from_numpy(
+            np.stack([row[: most or length].mean(0) for row, length in zip(hidden, lengths, strict=True)])
+        )
 
     return run
 

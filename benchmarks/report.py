@@ -48,6 +48,8 @@ def markdown(case: dict[str, Any]) -> str:
                 "" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 2**20:,.1f} MiB",
                 "not compared" if found["error"] is None else f"{found['error']:.0e}",
             ]
+        if found.get("quality") is not None:
+            cells[-1] += f"; quality {found['quality']:.4g}"
         lines.append(f"| {name} | {' | '.join(cells)} |")
     if case["targets"]:
         lines += ["", "| Target | Goal | Figure | Met |", "|---" * 4 + "|"]

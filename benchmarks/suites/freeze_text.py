@@ -40,7 +40,7 @@ def _in_torch(model: nn.Module) -> Run:
     return torch.inference_mode()(lambda inputs: model(**inputs))
 
 
-def _load(name: str, **options: Any) -> nn.Module:
+def load(name: str, **options: Any) -> nn.Module:
     import transformers
 
     return Means(transformers.AutoModel.from_pretrained(name, **options)).eval()
@@ -49,9 +49,9 @@ def _load(name: str, **options: Any) -> nn.Module:
 @functools.lru_cache(maxsize=1)
 def _makers(name: str) -> dict[str, Any]:
     """The offline optimiser finds attention only where it is spelled out."""
-    model, mask = _load(name), torch.ones(2, 9, dtype=torch.int64).tril(6)
+    model, mask = load(name), torch.ones(2, 9, dtype=torch.int64).tril(6)
     example, axes = {"input_ids": mask * 999, "attention_mask": mask}, {0: "batch", 1: "length"}
-    exported, spelled = (peers.Onnx(x, example, axes) for x in (model, _load(name, attn_implementation="eager")))
+    exported, spelled = (peers.Onnx(x, example, axes) for x in (model, load(name, attn_implementation="eager")))
     makers = {
         STOCK: lambda: _in_torch(model),
         "ONNX Runtime": exported.onnx_runtime,
@@ -103,7 +103,7 @@ def encoder(context: Context, model: str, kind: str) -> Case:
 
 def sparse(context: Context) -> Case:
     name, sentences, _ = MODELS["BERT-base"]
-    inputs, dense = batches(context, name, "sorted sentences", sentences), _load(name)
+    inputs, dense = batches(context, name, "sorted sentences", sentences), load(name)
     pruned = copy.deepcopy(dense)
     gl.sparse.prune(pruned.model.encoder, 0.9)
     frozen = {"unpruned, frozen": dense, OURS: pruned}

@@ -24,20 +24,20 @@ READING = "reading the weights once a token"
 
 
 @functools.cache
-def _load(name: str, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+def load(name: str, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
     import transformers
 
     kind = transformers.AutoModelForSeq2SeqLM if name == TRANSLATOR else transformers.AutoModelForCausalLM
     return kind.from_pretrained(name, dtype=dtype), transformers.AutoTokenizer.from_pretrained(name)
 
 
-def _chats(texts: list[str], system: str | None = None) -> Prompts:
+def chats(texts: list[str], system: str | None = None) -> Prompts:
     start = [{"role": "system", "content": system}] if system else []
     chats = [[*start, {"role": "user", "content": text}] for text in texts]
-    return _load(CHAT)[1].apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    return load(CHAT)[1].apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
 
-def _reviews(context: Context, count: int) -> list[str]:
+def read_reviews(context: Context, count: int) -> list[str]:
     lines = (context.data / "text" / "imdb" / "reviews.tsv").read_text("utf-8").split("\n")
     return [line.partition("\t")[2] for line in lines[1 : 1 + count]]
 
@@ -86,7 +86,7 @@ def _cache_over_tokens(model: Any, prompts: Prompts, most: int) -> float:
 
 
 def reviews(context: Context) -> Case:
-    (model, tokenizer), prompts = _load(CHAT), _chats([f"Summarise this review:\n{x}" for x in _reviews(context, 8)])
+    (model, tokenizer), prompts = load(CHAT), chats([f"Summarise this review:\n{x}" for x in read_reviews(context, 8)])
     peers = {
         BATCHING: lambda: generators.continuous_batching(copy.deepcopy(model)),
         CTRANSLATE2: partial(generators.ctranslate2, CHAT, False, 2),
@@ -103,7 +103,7 @@ def reviews(context: Context) -> Case:
 
 def one_prompt(context: Context, dtype: torch.dtype) -> Case:
     """Stock and CTranslate2 have the weights in fp32, which is faster for them on a CPU with no bf16 unit."""
-    (model, tokenizer), prompts, most = _load(CHAT, dtype), _chats(["Tell me a long story."]), 64
+    (model, tokenizer), prompts, most = load(CHAT, dtype), chats(["Tell me a long story."]), 64
     peers = {
         CTRANSLATE2: partial(generators.ctranslate2, CHAT, False, 1),
         LLAMA_CPP: partial(generators.llama_cpp, model, tokenizer, 1, "-fa", "on"),
@@ -117,16 +117,16 @@ def one_prompt(context: Context, dtype: torch.dtype) -> Case:
 
 
 def translation(context: Context, beams: int) -> Case:
-    model, tokenizer = _load(TRANSLATOR)
+    model, tokenizer = load(TRANSLATOR)
     prompts = tokenizer([f"translate English to German: {x}" for x in _sentences(context, 32)])["input_ids"]
     peers = {CTRANSLATE2: partial(generators.ctranslate2, TRANSLATOR, True, 32, beam_size=beams)}
     return _case(prompts, 128, _in_torch(model, num_beams=beams) | peers, [speedup(CTRANSLATE2, 1.3)])
 
 
 def shared_start(context: Context) -> Case:
-    model, tokenizer = _load(CHAT)
-    system = tokenizer.decode(tokenizer(" ".join(_reviews(context, 3)))["input_ids"][:492])
-    prompts, makers = _chats(_sentences(context, 64), system), _in_torch(model)
+    model, tokenizer = load(CHAT)
+    system = tokenizer.decode(tokenizer(" ".join(read_reviews(context, 3)))["input_ids"][:492])
+    prompts, makers = chats(_sentences(context, 64), system), _in_torch(model)
     del makers[ACCELERATED]
     shared = next(n for n, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1)
     makers[CTRANSLATE2] = partial(generators.ctranslate2, CHAT, False, 16, shared)
@@ -136,7 +136,7 @@ def shared_start(context: Context) -> Case:
 
 
 def many_prompts(context: Context) -> Case:
-    fast, prompts = gl.freeze(_load(CHAT)[0]), _chats(_sentences(context, 640))
+    fast, prompts = gl.freeze(load(CHAT)[0]), chats(_sentences(context, 640))
 
     def contender(count: int) -> Contender:
         run = partial(gl.generate, fast, max_new_tokens=16, token_budget=2048, progress=False)

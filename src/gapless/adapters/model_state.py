@@ -97,4 +97,5 @@ def _collections_of(module: nn.Module) -> list[Any]:
 def is_trusted(hook: Any) -> bool:
     while isinstance(hook, functools.partial):
         hook = hook.func
-    return str(getattr(hook, "__module__", "")).partition(".")[0] in _TRUSTED
+    is_a_librarys = str(getattr(hook, "__module__", "")).partition(".")[0] in _TRUSTED
+    return is_a_librarys and not hasattr(hook, "keeps_outputs")

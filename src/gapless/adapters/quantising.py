@@ -60,7 +60,7 @@ def quantise(model: nn.Module, names: Collection[str] | None, given: Mapping[str
         if id(x) in numbers:
             if id(x) not in made:
                 made[id(x)] = int8_weight(numbers[id(x)][1], x.dtype, layer.is_transposed, slabs)
-            own_parameters(layer.module)[layer.attribute] = made[id(x)]  # type: ignore[assignment]
+            own_parameters(layer.module)[layer.attribute] = made[id(x)]
 
 
 def _rounded(layer: Layer) -> Quantised:

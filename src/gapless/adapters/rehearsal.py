@@ -16,7 +16,12 @@ from ..quiet import no_warnings
 from .caches import is_cache
 from .transformers import PackedForward
 
-_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2, torch.int8: 0.3}  # of the logits' norm, at most
+_ROUNDING = {
+    torch.float32: 1e-3,
+    torch.float16: 0.05,
+    torch.bfloat16: 0.2,
+    torch.int8: 0.3,
+}  # of the logits' norm, at most
 
 
 def stock_forward(module: nn.Module) -> Callable[..., Any]:

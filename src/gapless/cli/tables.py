@@ -72,7 +72,7 @@ def _records(path: Path, text: str) -> tuple[list[str], Rows]:
 def _cell(x: Any) -> str:
     """A number may be a label. Anything else that is no string counts as empty."""
     if isinstance(x, str):
-        return x.encode(errors="replace").decode().strip()
+        return x.encode(errors="replace").decode().strip()  # JSON can spell half a surrogate pair
     return str(x + 0) if isinstance(x, int | float) else ""
 
 

@@ -49,12 +49,10 @@ class Choices:
             rows = max(inputs.rows // len(batches), 1)
             # A weight's gradient is its outputs' gradient times its inputs.
             gain = gains[name] / float(x.square().sum(1).mean() + 1e-30) / len(matrix)
-            self._costs[name] = {
-                form: Cost(
-                    rows * _seconds_a_row(*matrix.shape, min(_rounded_up(rows), _MOST_TIMED_ROWS), form), gain * error
-                )
-                for form, error in _errors(matrix, x, name in roundable).items()
-            }
+            timed_rows, self._costs[name] = min(_rounded_up(rows), _MOST_TIMED_ROWS), {}
+            for form, error in _errors(matrix, x, name in roundable).items():
+                seconds = rows * _seconds_a_row(len(matrix), matrix.size(1), timed_rows, form)
+                self._costs[name][form] = Cost(seconds, gain * error)
 
     def cost(self, plan: Plan) -> Cost:
         return Cost(*map(sum, zip(*(self._costs[name][form] for name, form in plan.items()), strict=True)))

@@ -16,7 +16,7 @@ from ..adapters.apply import restore
 from ..adapters.freezing import frozen_copy
 from ..adapters.pipelines import zeros_at_padding
 from ..calls import Batch, batches_of
-from ..frozen.weights import FrozenWeight
+from ..frozen.weights import FrozenWeight, Sparse
 from ..measure import interleave
 from ..progress import Bar, progress_bar
 from ..ragged.trees import mapped
@@ -98,7 +98,7 @@ def _size(model: nn.Module) -> int:
     for x in model.parameters():
         matrix = x.matrix if isinstance(x, FrozenWeight) else None
         total += x.nbytes if matrix is None else matrix.data.nbytes
-        total += matrix.pattern.code.nbytes if matrix is not None and hasattr(matrix, "pattern") else 0
+        total += matrix.pattern.code.nbytes if isinstance(matrix, Sparse) else 0
     return total
 
 
@@ -143,7 +143,7 @@ class _Search:
 
     def run(self) -> Candidate:
         choices, plan = self._choices, self._choices.unpruned()
-        loss = self._try(plan, self._dense, "int8")
+        loss = self._try(plan, self._dense, "")
         if loss <= self._max_loss:
             following = choices.most_accurate(_FIRST_TIME * choices.cost(plan).seconds)
         else:
@@ -211,7 +211,8 @@ class _Search:
         seconds = self._left() - 1.5 * self._judging_seconds
         if seconds > self._judging_seconds:
             self._bar.start("Distilling", 1)
-            distillation.train(model, self._dense, self._training, seconds, self._bar.reach)
+            teacher = frozen_copy(self._dense, None, {})  # in int8, whose error is far below the student's
+            distillation.train(model, teacher, self._training, seconds, self._bar.reach)
             self._try(plan, model, "distilled")
 
     def _try(self, plan: Plan, model: nn.Module, how: str) -> float:

@@ -16,7 +16,7 @@ from .layers import SparseLayer
 from .products import naming
 
 MOST_BATCHES = 1 << 16
-_RATE = 4e-3  # at its peak, over the root mean square of the sparse weights
+_RATE = 4e-4  # at its peak in a run of a minute, over the root mean square of the sparse weights
 _WARM_UP = 0.03  # of the time
 _OUTPUT_SHARE = 0.25  # the weight of the model's own output, beside a total of 1 for the blocks'
 
@@ -29,7 +29,7 @@ def distill(model: Model, teacher: nn.Module, data: Iterable[Any], minutes: floa
 
     Args:
         model: from `prune`, in fp32.
-        teacher: the dense model.
+        teacher: the dense model. `freeze(dense, int8=True)` is good enough, and leaves more time to train.
         data: batches, each of a form that `example=` takes. They are repeated in random order until the time is up.
             Padding is computed, so sort the texts by length; about 500 tokens a batch work well.
         minutes: how long to train. The learning rate falls to zero at the end.
@@ -51,7 +51,9 @@ def train(
     if not trained or any(x.dtype.itemsize < 4 for x in trained):
         raise ValueError("distill needs parameters that require gradients, in fp32. Call .float().requires_grad_().")
     kept = torch.cat([x.detach()[x != 0] for x in sparse or trained if x.dim() > 1])
-    peak, optimiser = _RATE * float(kept.square().mean().sqrt()), torch.optim.Adam(trained, fused=True, eps=1e-12)
+    # A longer run has the time to recover from larger steps.
+    peak = _RATE * min(max(seconds / 60, 1), 100) ** (1 / 3) * float(kept.square().mean().sqrt())
+    optimiser = torch.optim.Adam(trained, fused=True, eps=1e-12)
     before = [(x.detach().clone(), x.grad) for x in trained]
     try:
         with evaluating(model), evaluating(teacher), torch.inference_mode(False), torch.enable_grad():
@@ -72,8 +74,8 @@ def train(
             x.detach().copy_(old)
         raise
     finally:
-        for x, (_, grad) in zip(trained, before, strict=True):
-            x.grad = grad
+        for x, (_, old_grad) in zip(trained, before, strict=True):
+            x.grad = old_grad
 
 
 def _shuffled(count: int) -> Iterator[int]:
@@ -110,15 +112,21 @@ def _loss(model: nn.Module, teacher: nn.Module, names: list[str], batch: Batch) 
 
 @contextlib.contextmanager
 def _outputs_of(model: nn.Module, names: list[str]) -> Iterator[list[torch.Tensor]]:
-    """Copies, since a later op may work in place."""
-    found: list[torch.Tensor] = []
+    keeper = _Keeper()
     with contextlib.ExitStack() as hooks:
         for name in names:
-            hook = model.get_submodule(name).register_forward_hook(
-                lambda *call: found.append(main_output(call[2]).clone())
-            )
-            hooks.enter_context(hook)
-        yield found
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(keeper))
+        yield keeper.outputs
+
+
+class _Keeper:
+    keeps_outputs = True  # so a frozen or accelerated model treats it as a user's hook
+
+    def __init__(self) -> None:
+        self.outputs: list[torch.Tensor] = []
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.outputs.append(main_output(output).clone())  # a later op may work in place
 
 
 def main_output(output: Any) -> torch.Tensor:

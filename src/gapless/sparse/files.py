@@ -140,6 +140,7 @@ def _changes(
             continue
         if isinstance(entry, Packed):
             entry = entry.frame.weight(spmm.dense(entry.values, entry.pattern))
+        assert isinstance(entry, torch.Tensor)
         if target.is_meta:
             made = nn.Parameter(entry, target.requires_grad) if isinstance(target, nn.Parameter) else entry
             owner, _, attribute = name.rpartition(".")
@@ -152,8 +153,9 @@ def _changes(
 
 def _installation(weight: Weight, entry: Entry, target: torch.Tensor) -> Callable[[], object]:
     site = weight.sites[0]
-    if not isinstance(entry, Packed):
+    if isinstance(entry, torch.Tensor):
         entry = Packed(site.frame, *nonzeros(site.frame.matrix(entry if entry.dtype in FLOATS else entry.float())))
+    assert isinstance(entry, Packed)
     values = entry.values if target.is_meta else entry.values.to(target.device, target.dtype)
     return partial(install, weight, entry.pattern, new_parameter(values, entry.pattern, site.frame, site.is_trained))
 

@@ -219,10 +219,10 @@ def _multiply_sparse(
         at.set(stop)
         for n, total in enumerate(totals):
             by_output.store(output * _SPARSE_TOKENS + n * lanes, total)
-    with k.loop(0, 4 * vectors) as n, k.loop(0, width, lanes) as output:
-        rows = transpose([by_output.load((output + i) * _SPARSE_TOKENS + n * lanes) for i in range(lanes)])
+    with k.loop(0, 4 * vectors) as m, k.loop(0, width, lanes) as output:
+        rows = transpose([by_output.load((output + i) * _SPARSE_TOKENS + m * lanes) for i in range(lanes)])
         for lane, vector in enumerate(rows):
-            sums.at(n // 4 * 4 * lanes + n % 4 + lane % 4 * lanes + lane // 4 * 4).data.store(output, vector)
+            sums.at(m // 4 * 4 * lanes + m % 4 + lane % 4 * lanes + lane // 4 * 4).data.store(output, vector)
 
 
 @routine
