@@ -16,7 +16,7 @@ Logits = Callable[[Batch], torch.Tensor]
 _INPUTS = ["input_ids", "attention_mask"]
 
 
-class _Logits(nn.Module):
+class Classifier(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -36,7 +36,7 @@ class Exported:
     def plain(self) -> Path:
         path, mask = Path(self._folder.name, "plain.onnx"), torch.ones(2, 9, dtype=torch.int64).tril(6)
         axes = dict.fromkeys(_INPUTS, {0: "batch", 1: "length"})  # noqa: RUF024
-        file, model = io.BytesIO(), _Logits(self._model).eval()
+        file, model = io.BytesIO(), Classifier(self._model).eval()
         torch.onnx.export(model, (mask * 999, mask), file, input_names=_INPUTS, dynamic_axes=axes, dynamo=False)
         path.write_bytes(file.getvalue())
         return path

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import gapless as gl
 from examples.prune_sentiment import HEAD, read_sentences
@@ -24,21 +23,13 @@ from gapless.cli.batches import padded, sorted_batches, tokens_of
 from .. import generators, peers
 from ..harness import OURS, Case, Contender, Context, Results, Target, speedup
 from ..peers import Inputs, Run
+from ..runtimes import Classifier
 from . import freeze_text, generation
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RUNTIMES = ["ONNX Runtime, int8", "OpenVINO, int8", "CTranslate2, int8"]
 FROZEN, ROUNDED = "gapless.freeze", "gapless.freeze, int8"
 ONE_SHOT, DISTILLED = "gapless, 80% sparse, int8", "gapless, 90% sparse, distilled, int8"
-
-
-class Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=input_ids, attention_mask=attention_mask).logits
 
 
 def _kept(name: str, make: Callable[[], Any]) -> Any:
@@ -136,9 +127,9 @@ def classifier(context: Context) -> Case:
         ONE_SHOT: partial(_kept, "one-shot", lambda: gl.freeze(_pruned(context, 0.8), int8=True)),
         DISTILLED: partial(_kept, "distilled", lambda: gl.freeze(_distilled(context), int8=True)),
     }
-    makers = {FROZEN: _in_torch(Logits, lambda: gl.freeze(dense))}
-    makers |= _runtimes(lambda **options: Logits(_classifier(**options)), training[::32], ctranslate2)
-    makers |= {name: _in_torch(Logits, make) for name, make in ours.items()}
+    makers = {FROZEN: _in_torch(Classifier, lambda: gl.freeze(dense))}
+    makers |= _runtimes(lambda **options: Classifier(_classifier(**options)), training[::32], ctranslate2)
+    makers |= {name: _in_torch(Classifier, make) for name, make in ours.items()}
     targets = [
         speedup(RUNTIMES, 2, "compress over the fastest runtime"),
         Target("compress's loss", lambda results: results[FROZEN].quality - results[OURS].quality, 0.01, at_most=True),
@@ -152,7 +143,7 @@ def one_shot(context: Context, sparsity: float, goal: float) -> Case:
     model = _pruned(context, sparsity)
     minutes, (inputs, accuracy) = (time.perf_counter() - start) / 60, _dev_set(context, model)
     targets = [_quality(OURS, goal, "accuracy"), Target("minutes to prune", lambda _: minutes, 3, at_most=True)]
-    makers = {OURS: _in_torch(Logits, lambda: gl.freeze(model, int8=True))}
+    makers = {OURS: _in_torch(Classifier, lambda: gl.freeze(model, int8=True))}
     return _case("Refitted on 512 sentences, and then int8.", makers, inputs, accuracy, targets)
 
 

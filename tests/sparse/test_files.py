@@ -107,7 +107,7 @@ def claim(old, new):
     "change, message",
     [
         (lambda _, metadata: metadata.clear(), "did not write it"),
-        (lambda _, metadata: metadata.update({"gapless.format": "2"}), "format version 2"),
+        (lambda _, metadata: metadata.update({"gapless.format": "3"}), "format version 3"),
         (claim("{", "["), "contents is damaged"),
         (claim("[20, 300]", "[99999999999, 99999999999]"), r"wide.weight has shape \(99999999999"),
         (claim("false", "true"), "conv.weight|damaged"),

@@ -165,7 +165,7 @@ def test_distillation_closes_the_gap_and_keeps_the_zeros(steps_for_seconds):
     dense, data, x = nn.Sequential(perceptron(), perceptron()), correlated(2000, 64).split(100), correlated(200, 64)
     model = gl.sparse.prune(copy.deepcopy(dense), 0.8).train()
     before, zeros = error(model, dense, x), model[0][0].weight.clone() == 0
-    gl.sparse.distill(model, gl.freeze(dense), data, minutes=5)
+    gl.sparse.distill(model, gl.freeze(dense), data, minutes=20)
     assert error(model, dense, x) < 0.6 * before and torch.equal(model[0][0].weight.clone() == 0, zeros)
     assert model.training and all(x.grad is None for x in (*model.parameters(), *dense.parameters()))
 

@@ -57,8 +57,8 @@ def prune(console: Console, arguments: argparse.Namespace) -> int:
     console.print(f"Wrote {out}: {size / 1e6:,.1f} MB of weights, from {before / 1e6:,.1f} MB.", soft_wrap=True)
     console.print(f"Open it with gapless.sparse.from_pretrained({str(out)!r}).", soft_wrap=True)
     if not texts:
-        console.print("Warning: heavy pruning by magnitude ruins accuracy. Pass --text to refit the layers.")
-    console.print("Evaluate this model before you use it. `gapless compress` chooses a sparsity for you.")
+        console.print("Warning: heavy pruning ruins accuracy. Pass --text to refit the layers.")
+    console.print("Evaluate it before you use it, or let `gapless compress` choose the sparsity.")
     return 0
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -32,8 +33,11 @@ from .report import CompressReport, Form, Trial
 
 _LEAST_EXAMPLES, _MOST_JUDGED = 64, 1500
 _FIT_SHARE = 1 / 80  # of the time, that one pass over the batches of a refit may take. A refit makes about twelve
-_FIRST_TIME = 0.65  # of the first pruned plan's products, over the unpruned plan's
-_DISTILLED = 2.0  # the loss before distillation, over what is allowed after it
+_FIRST_TIME = 0.55  # of the first pruned plan's products, over the unpruned plan's
+_AIM, _AIM_TO_DISTIL = 0.85, 1.5  # the loss that a plan is chosen for, over what is allowed
+_LONGEST_JUMP = 5  # in the error, from one plan to the next
+_MOST_REFITS = 4
+_LONG = 8  # refits' worth of time, with which distillation can save a plan that loses too much
 
 
 class OutOfTime(Exception):
@@ -44,6 +48,12 @@ class Candidate(NamedTuple):
     plan: Plan
     frozen: nn.Module
     trial: Trial
+
+
+class Miss(NamedTuple):
+    plan: Plan
+    model: nn.Module
+    loss: float
 
 
 def compress(
@@ -107,8 +117,9 @@ def _split(batches: list[Batch], max_loss: float, has_score: bool) -> tuple[list
     batches = random.Random(0).sample(batches, len(batches))
     total = sum(batch.examples for batch in batches)
     needed = 1 if has_score else max(math.ceil(1 / max(max_loss, 0.002)), _LEAST_EXAMPLES // 2)
-    wanted, count, held = max(min(total // 4, _MOST_JUDGED), needed) if not has_score else 1, 0, 0
-    while count < len(batches) - 1 and (held < wanted or (has_score and count < min(3, len(batches) // 4))):
+    wanted = max(min(total // 4, _LEAST_EXAMPLES if has_score else _MOST_JUDGED), needed)
+    count, held = 0, 0
+    while count < len(batches) - 1 and held < wanted:
         held, count = held + batches[count].examples, count + 1
     if held < needed or total < max(2 * needed, _LEAST_EXAMPLES):
         raise ValueError(
@@ -140,35 +151,41 @@ class _Search:
         bar.start("Timing the layers")
         self._choices = Choices(self._dense, self._sites, seen, self._fitting)
         self._best = Candidate(dict.fromkeys(seen, Form()), self._original, Trial("the original", 0.0, 1.0))
+        self._missed: Miss | None = None  # of those that lost too much, the one with the least error
 
     def run(self) -> Candidate:
         choices, plan = self._choices, self._choices.unpruned()
-        loss = self._try(plan, self._dense, "")
-        if loss <= self._max_loss:
-            following = choices.most_accurate(_FIRST_TIME * choices.cost(plan).seconds)
-        else:
-            following = self._aimed(plan, loss, 0.7)
+        self._try(plan, self._dense, "")
+        following = (
+            self._aimed(_AIM) if self._missed else choices.most_accurate(_FIRST_TIME * choices.cost(plan).seconds)
+        )
         tried, duration = [plan], 0.0
         with contextlib.suppress(OutOfTime):
             while following not in tried and self._is_promising(following) and self._left() > duration:
-                plan, start = following, time.monotonic()
-                tried.append(plan)
-                model = self._pruned(plan)
-                loss = self._try(plan, model, "refitted")
+                start = time.monotonic()
+                tried.append(following)
+                self._try(following, self._pruned(following), "refitted")
                 duration = time.monotonic() - start
-                # Distillation is the last step, so something should pass before it, if there is time for both.
-                is_last = _prunes(self._best.plan) or self._left() < 3.5 * duration
-                if _prunes(plan) and is_last and self._max_loss < loss < 2 * _DISTILLED * self._max_loss:
-                    self._distil(plan, model)
+                if len(tried) > _MOST_REFITS:
                     break
-                can_distil = self._left() > 2.5 * duration and (loss <= self._max_loss or is_last)
-                following = self._aimed(plan, loss, _DISTILLED if can_distil else 0.7)
+                following = self._aimed(_AIM)
+            if self._left() > _LONG * duration and _prunes(self._best.plan):
+                plan = self._aimed(_AIM_TO_DISTIL)
+                self._distil(plan, self._pruned(plan))
+            elif self._missed and self._missed.loss < _AIM_TO_DISTIL * self._max_loss:
+                self._distil(self._missed.plan, self._missed.model)
         return self._best
 
-    def _aimed(self, plan: Plan, loss: float, share: float) -> Plan:
-        """A plan that should lose this share of what is allowed, given what another lost."""
-        factor = share * self._max_loss / loss if loss > 0 else math.inf
-        return self._choices.fastest(self._choices.cost(plan).error * min(max(factor, 0.1), 5))
+    def _aimed(self, share: float) -> Plan:
+        """A plan that should lose this share of what is allowed, going by those nearest to the limit."""
+        goal = share * self._max_loss
+        low = self._choices.cost(self._best.plan).error, max(self._best.trial.loss, goal / _LONGEST_JUMP)
+        if self._missed is None:
+            return self._choices.fastest(low[0] * goal / low[1] if goal else 0)
+        high = self._choices.cost(self._missed.plan).error, min(self._missed.loss, 10 * self._max_loss + 1e-9)
+        if goal >= high[1]:
+            return self._missed.plan
+        return self._choices.fastest(float(np.interp(goal, (0, low[1], high[1]), (0, low[0], high[0]))))
 
     def _is_promising(self, plan: Plan) -> bool:
         return self._choices.cost(plan).seconds < 0.97 * self._choices.cost(self._best.plan).seconds
@@ -209,14 +226,13 @@ class _Search:
 
     def _distil(self, plan: Plan, model: nn.Module) -> None:
         seconds = self._left() - 1.5 * self._judging_seconds
-        if seconds > self._judging_seconds:
+        if seconds > self._judging_seconds and _prunes(plan) and self._is_promising(plan):
             self._bar.start("Distilling", 1)
             teacher = frozen_copy(self._dense, None, {})  # in int8, whose error is far below the student's
             distillation.train(model, teacher, self._training, seconds, self._bar.reach)
             self._try(plan, model, "distilled")
 
-    def _try(self, plan: Plan, model: nn.Module, how: str) -> float:
-        """Returns its loss."""
+    def _try(self, plan: Plan, model: nn.Module, how: str) -> None:
         self._bar.start("Judging")
         start, weights = time.monotonic(), {name: self._sites[name].parameters()[0].numel() for name in plan}
         frozen = frozen_copy(self._in_stock_dtypes(model), [name for name, form in plan.items() if form.is_int8], {})
@@ -231,8 +247,10 @@ class _Search:
         self._bar.say(f"{trial.what}: loss {loss:.4f}, {trial.speed_up:.2f}x")
         if loss <= self._max_loss and trial.speed_up > self._best.trial.speed_up:
             self._best = Candidate(plan, frozen, trial)
+        error = self._choices.cost(plan).error
+        if loss > self._max_loss and (self._missed is None or error < self._choices.cost(self._missed.plan).error):
+            self._missed = Miss(plan, model, loss)
         self._judging_seconds = time.monotonic() - start
-        return loss
 
     def _run(self, model: nn.Module) -> None:
         with zeros_at_padding():

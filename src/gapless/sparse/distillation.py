@@ -16,7 +16,7 @@ from .layers import SparseLayer
 from .products import naming
 
 MOST_BATCHES = 1 << 16
-_RATE = 4e-4  # at its peak in a run of a minute, over the root mean square of the sparse weights
+_RATE = 1.5e-4  # at its peak in a run of a minute, over the root mean square of the sparse weights
 _WARM_UP = 0.03  # of the time
 _OUTPUT_SHARE = 0.25  # the weight of the model's own output, beside a total of 1 for the blocks'
 
@@ -52,7 +52,7 @@ def train(
         raise ValueError("distill needs parameters that require gradients, in fp32. Call .float().requires_grad_().")
     kept = torch.cat([x.detach()[x != 0] for x in sparse or trained if x.dim() > 1])
     # A longer run has the time to recover from larger steps.
-    peak = _RATE * min(max(seconds / 60, 1), 100) ** (1 / 3) * float(kept.square().mean().sqrt())
+    peak = _RATE * min(max(seconds / 60, 1), 60) ** 0.625 * float(kept.square().mean().sqrt())
     optimiser = torch.optim.Adam(trained, fused=True, eps=1e-12)
     before = [(x.detach().clone(), x.grad) for x in trained]
     try:
