@@ -162,6 +162,7 @@ def test_prune_refits_on_a_text(classifier):
         ("\n \n", [], "has no text"),
         ("text,label\nav bw,1\n", [], "data has 1 examples"),
         ("text,label\nav bw,7\n", ["--labels=label"], "the label '7' is none of the model's: 0 or 'BAD', 1 or 'GOOD'"),
+        ("label\n1\n0\n", ["--labels=label"], "one column for the texts and another for the labels"),
         ("text,label\nav bw,1\n", ["--labels=class"], "has no column 'class'. Pass --labels"),
     ],
 )

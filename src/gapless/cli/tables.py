@@ -34,6 +34,8 @@ def read_labelled(path: Path, column: str | None, labels: str) -> list[tuple[str
     label = _chosen(path, header, rows, labels, "--labels") if rows else 0
     others = [[cell * (n != label) for n, cell in enumerate(row)] for row in rows]
     at = _chosen(path, header, others, column) if rows else 0
+    if rows and at == label:
+        raise ValueError(f"{path} needs one column for the texts and another for the labels.")
     return [(row[at], row[label]) for row in _with_text(path, rows, at, column)]
 
 
