@@ -33,7 +33,7 @@ def _points(axes: Any, results: dict[str, Any]) -> None:
     ran = {name: x for name, x in results.items() if x["seconds"]}
     speeds = [next(iter(ran.values()))["seconds"] / x["seconds"] for x in ran.values()]
     qualities = [100 * x["quality"] for x in ran.values()]
-    for (name, speed, quality), marker in zip(zip(ran, speeds, qualities, strict=True), itertools.cycle("os^vD")):
+    for (name, speed, quality), marker in zip(zip(ran, speeds, qualities, strict=True), itertools.cycle("os^vDPX*")):
         axes.plot(speed, quality, marker, color=_colour(name), label=name)
     axes.set(xlabel=f"speed over {next(iter(ran))}", ylabel="accuracy, %", xlim=(0, None))
     axes.grid(alpha=0.3)

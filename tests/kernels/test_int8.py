@@ -1,6 +1,7 @@
 """The int8 products, against exact arithmetic on the same rounded numbers, and against the fp64 product."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -98,3 +99,16 @@ def test_other_cpus_get_their_instruction(name, triple, feature, instruction, is
     target = dataclasses.replace(target, features=(*target.features, feature))
     format = Format(torch.float32, 128, target.registers * target.vector_bytes // 32, is_sparse)
     assert instruction in cpu.int8_product.assembly(format, Epilogue(), target=target)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+def test_the_layouts_of_other_vector_widths(vector_bytes, monkeypatch):
+    """In plain code, which any CPU runs."""
+    target = dataclasses.replace(describe("generic"), vector_bytes=vector_bytes, registers=32)
+    for module in ("gapless.jit", "gapless.jit.kernel", cpu.__name__):
+        monkeypatch.setattr(sys.modules[module], "current_target", lambda: target)
+    monkeypatch.setattr(sys.modules["gapless.jit.kernel"], "_kernels", {})
+    for density in (0.2, 1):
+        for tokens in (1, 150):
+            check_int8(tokens, 192, 150, density)

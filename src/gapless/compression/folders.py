@@ -26,8 +26,10 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, s
         stock: writes a Hugging Face model in the stock format instead, for `from_pretrained`. It holds the same
             weights with their zeros, in floating point, so it is neither smaller nor faster than the original.
     """
+    from ..frozen.forward import FrozenForward  # it imports LLVM
+
     module = module_of("save", model)
-    if not any(isinstance(x, FrozenWeight) for x in module.parameters()):
+    if not isinstance(vars(module).get("forward"), FrozenForward):
         raise TypeError(f"save needs a frozen model, and this {type(module).__name__} is not. Call gapless.freeze.")
     is_pretrained = hasattr(module, "config") and hasattr(module, "name_or_path")
     if stock and not is_pretrained:

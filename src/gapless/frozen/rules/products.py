@@ -7,7 +7,7 @@ from ..graph import Node
 from ..lowering import Lowering, rule
 from ..steps import Product
 from ..views import Buffer, View, run_of
-from ..weights import has_kernel
+from ..weights import FrozenWeight, has_kernel
 
 
 @rule("linear")
@@ -43,5 +43,7 @@ def has_constant_weights(low: Lowering, node: Node, x: Node, weight: Node, bias:
     """And one dtype, for which we have the faster kernel."""
     constants = [weight] if bias is None else [weight, bias]
     is_alike = all(each.dtype == node.dtype for each in (x, *constants))
-    is_fastest = has_kernel(node.dtype) or (low.is_for_gpu and node.dtype in DTYPES)
+    is_fastest = (
+        has_kernel(node.dtype) or isinstance(weight.constant, FrozenWeight) or (low.is_for_gpu and node.dtype in DTYPES)
+    )
     return is_alike and is_fastest and all(low.sources[each].is_constant for each in constants)
