@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..cached import cached_property
 from ..frozen.graph import Uncapturable
 from ..generation.beams import BeamSearch
 from ..generation.decoder import SHORTEST_PROBE, probe
@@ -33,7 +34,7 @@ class Call:
         self._states: torch.Tensor | None = None  # what `encode` has last computed, in fp32
         self._encode_as_stock: Callable[[], Any] | None = None  # the same, with its padding
 
-    @functools.cached_property
+    @cached_property
     def _prepared(self) -> Prepared:
         check_model(self._model)
         prepared = self.hook.prepared()
