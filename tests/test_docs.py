@@ -9,4 +9,9 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_samples_run(page):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), {})
+    try:
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), {})
+    except OSError as error:
+        if "huggingface.co" in str(error):
+            pytest.skip("can't fetch the pretrained model")
+        raise
