@@ -34,7 +34,7 @@ def test_every_architecture_is_right_and_many_generate_packed():
                 raise
     packed = [name for name, reason in reasons.items() if reason is None]
     print(f"{len(packed)} of {len(reasons)} architectures generated packed:", *packed)
-    assert len(packed) >= 60
+    assert len(packed) >= 70
 
 
 @pytest.mark.slow
