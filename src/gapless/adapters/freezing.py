@@ -14,7 +14,7 @@ from ..frozen.report import FreezeReport
 from ..frozen.weights import FIXED, FrozenParameter, FrozenWeight, Slabs, frozen_weight, has_kernel
 from ..kernels.quantised import Quantised
 from ..sparse.layers import SparseLayer
-from ..sparse.sites import conv1d_class
+from ..sparse.sites import PROJECTIONS, conv1d_class
 from ..torch_private import CONVERT_MODULE, own_parameters, pruning_mask
 from . import generating, pipelines, transformers
 from .apply import accelerate, module_of, restore
@@ -132,7 +132,7 @@ def _pack(model: nn.Module, found: dict[int, Any]) -> None:
 
 def _weight_names(module: nn.Module) -> tuple[str, ...]:
     if isinstance(module, nn.MultiheadAttention):
-        return "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
+        return PROJECTIONS
     if isinstance(module, _CONVOLUTIONS):
         return () if module.groups == module.in_channels > 1 else ("weight",)
     return ("weight",) if isinstance(module, (nn.Linear, conv1d_class())) else ()

@@ -10,7 +10,7 @@ from ..frozen.weights import FrozenWeight, Slabs, int8_weight
 from ..kernels.int8 import Int8Weights
 from ..kernels.linear import DTYPES
 from ..kernels.quantised import MOST_INPUTS, Quantised
-from ..sparse.sites import conv1d_class
+from ..sparse.sites import PROJECTIONS, conv1d_class
 from ..torch_private import own_parameters
 
 _LEAST_SIDE = 32  # a narrower layer, such as a classifier's head, costs little and loses most
@@ -36,7 +36,7 @@ def linear_layers(model: nn.Module) -> Iterator[Layer]:
     for path, module in model.named_modules():
         names = ["weight"] if isinstance(module, (nn.Linear, conv1d_class())) else []
         if isinstance(module, nn.MultiheadAttention):
-            names = ["in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"]
+            names = list(PROJECTIONS)
         for name in names:
             x = own_parameters(module).get(name)
             if x is not None and x.dim() == 2 and x.dtype in DTYPES and min(x.shape) >= _LEAST_SIDE:

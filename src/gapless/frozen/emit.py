@@ -14,7 +14,7 @@ from ..kernels.int8.weights import Int8Weights, joined_panels
 from ..kernels.linear import Weights
 from ..kernels.linear import cpu as linear
 from ..kernels.offsets import of_lengths
-from ..kernels.rowwise import Formula, Operand, Recipe
+from ..kernels.rowwise import Operand, Recipe
 from ..kernels.rowwise import cpu as rowwise
 from ..kernels.spmm import cpu as spmm
 from ..kernels.window import cpu as window
@@ -153,8 +153,7 @@ class Emitter:
 
 def _recipe(step: Map) -> Recipe:
     reads = step.formula.reads()
-    formula = step.formula.rewritten(lambda x: Formula("read", (), reads.index(x.value)) if x.op == "read" else x)
     operands = [
         Operand(x.buffer.dtype, x.buffer.stride if x.buffer.space else 0, x.strides, x.index is not None) for x in reads
     ]
-    return Recipe(formula, tuple(operands), step.shape, step.out.dtype, step.out.stride)
+    return Recipe(step.formula.numbered(), tuple(operands), step.shape, step.out.dtype, step.out.stride)

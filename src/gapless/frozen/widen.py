@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
+from ..dtypes import HALVES
 from .graph import Graph, Node
-
-HALVES = (torch.bfloat16, torch.float16)
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,6 @@ from ..kernels.devices import on_device
 from ..kernels.offsets import Integers
 from ..kernels.paged import Memory, Reads
 from ..kernels.paged import gpu as paged
-from ..kernels.rowwise import Formula
 from ..kernels.rowwise.reference import evaluate
 from .decoder import Decoder
 from .tables import Tables
@@ -26,7 +25,7 @@ class Runner:
     def __init__(self, decoder: Decoder, tables: Tables) -> None:
         self.decoder, self.tables = decoder, tables
         self._last_reader = {x: step for step in decoder.kernels for x in step.reads()}
-        self._formulas = {step: _numbered(step.formula) for step in decoder.kernels if isinstance(step, Map)}
+        self._formulas = {x: (x.formula.numbered(), x.formula.reads()) for x in decoder.kernels if isinstance(x, Map)}
         self._constants = {x: x.constant.to(decoder.device) for x in self._last_reader if x.constant is not None}
 
     def store_source(self, states: torch.Tensor, slots: Integers, memory: Memory) -> None:
@@ -90,11 +89,6 @@ class Runner:
         rows = F.pad(rows, (before, after)) if before or after else rows.contiguous()
         start = int(rows.storage_offset()) + before + read.offset
         return rows.as_strided((len(rows), *shape), (rows.size(1), *read.strides), start)
-
-
-def _numbered(formula: Formula) -> tuple[Formula, list[Read]]:
-    reads = formula.reads()
-    return formula.rewritten(lambda x: x._replace(value=reads.index(x.value)) if x.op == "read" else x), reads
 
 
 def _multiply(step: Product, values: Values) -> torch.Tensor:

@@ -16,7 +16,7 @@ from ..torch_private import own_parameters, pruning_mask
 from .parameter import Nonzeros
 from .slot import Frame, Slot
 
-_PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 def conv1d_class() -> Any:
@@ -107,7 +107,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
 
 
 def sites_of(module: nn.Module) -> list[Site]:
-    names: tuple[str, ...] = _PROJECTIONS if isinstance(module, nn.MultiheadAttention) else ()
+    names: tuple[str, ...] = PROJECTIONS if isinstance(module, nn.MultiheadAttention) else ()
     names += ("weight",) * isinstance(module, (nn.Linear, nn.Conv2d, conv1d_class()))
     sites = [Site(module, name) for name in names]
     # Another parametrization would have to stay, and it owns the module's class.

@@ -27,7 +27,7 @@ from ...jit.quads import add_products, interleaved, sums_in_16_bits, takes_signe
 from ...jit.tiles import transpose
 from ..epilogue import Epilogue
 from ..linear.cpu import CHANGING, cut_into_tasks
-from ..linear.cpu.finish import Finish
+from ..linear.cpu.finish import Affine, Finish
 from ..quantised import BLOCK, padded
 from .weights import PANEL_FIELDS, QUAD_WORDS, Format
 
@@ -50,13 +50,11 @@ class Tokens(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Where a panel's outputs go, and what is done to them first. `scale` and `bias` may be missing."""
+    """Where a panel's outputs go, and what is done to them first."""
 
     out: Matrix
     finish: Finish
-    scale: Pointer
-    bias: Pointer
-    output: Value
+    affine: Affine
     size: Value
 
 
@@ -104,7 +102,8 @@ def int8_product(k: Builder, format: Format, epilogue: Epilogue) -> None:
                     ahead = panel + where(count > 1, width * (words + 2) + t // height * _share(k, words), _AHEAD)
                     for used in k.cases(tall, range(1, height + 1)):
                         _multiply_dense(k, sums.at(t), tokens.words.at(t), panel + 2 * width, ahead, words, used)
-            _store(k, Results(out.at(*place), finish.at(*place), scale, bias, output, size), sums, panel, tokens, count)
+            results = Results(out.at(*place), finish.at(*place), Affine(scale, bias, output), size)
+            _store(k, results, sums, panel, tokens, count)
 
 
 def _share(k: Builder, words: int) -> int:
@@ -231,11 +230,7 @@ def _store(k: Builder, results: Results, sums: Matrix, panel: Pointer, tokens: T
     lanes, width, head = k.lanes(_REAL), sums.row, panel.view(_REAL)
 
     def store(starts: list[Any], size: Value | None) -> None:
-        scales, biases = ([k.variable(k.vector(n, _REAL)) for _ in starts] for n in (1, 0))
-        for pointer, found in ((results.scale, scales), (results.bias, biases)):
-            with k.when(pointer.is_given()):
-                for at, variable in zip(starts, found, strict=True):
-                    variable.set(pointer.load(results.output + at, size))
+        scales, biases = results.affine.load(k, starts, size)
         factors = [scale * head.load(at) for at, scale in zip(starts, scales, strict=True)]
         with k.loop(0, count) as t:
             for tile in (results.out, *results.finish.operands):  # what the next panel will touch

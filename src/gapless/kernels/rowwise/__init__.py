@@ -34,6 +34,11 @@ class Formula(NamedTuple):
         """With `change` applied to each part, innermost first."""
         return change(Formula(self.op, tuple(operand.rewritten(change) for operand in self.operands), self.value))
 
+    def numbered(self) -> Formula:
+        """With each read's place among `reads()` as its value."""
+        reads = self.reads()
+        return self.rewritten(lambda x: x._replace(value=reads.index(x.value)) if x.op == "read" else x)
+
     @property
     def is_pointwise(self) -> bool:
         return not any(part.op == "cat" or part.op in REDUCTIONS for part in self.parts())

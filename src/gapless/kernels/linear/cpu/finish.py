@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import Builder, Index, Matrix, Value, exp, fma, gelu, maximum
+from ....jit import Builder, Index, Matrix, Pointer, Value, Variable, exp, fma, gelu, maximum
 from ...epilogue import Epilogue
 
 ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
@@ -17,6 +17,23 @@ ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
     "gelu_tanh": lambda x: x / (1 + exp(x * fma(x * x, -0.0713548162726, -1.5957691216057308))),
     "silu": lambda x: x / (1 + exp(-x)),
 }
+
+
+class Affine(NamedTuple):
+    """The scales and the biases of a panel that starts at `output`. Either pointer may be missing."""
+
+    scale: Pointer
+    bias: Pointer
+    output: Value
+
+    def load(self, k: Builder, starts: list[Index], count: Value | None) -> tuple[list[Variable], list[Variable]]:
+        """A vector of each for each of the starts."""
+        scales, biases = ([k.variable(k.vector(n, self.scale.dtype)) for _ in starts] for n in (1, 0))
+        for pointer, found in ((self.scale, scales), (self.bias, biases)):
+            with k.when(pointer.is_given()):
+                for at, variable in zip(starts, found, strict=True):
+                    variable.set(pointer.load(self.output + at, count))
+        return scales, biases
 
 
 class Finish(NamedTuple):

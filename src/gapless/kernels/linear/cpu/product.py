@@ -28,7 +28,7 @@ from ....jit import (
 from ....jit.tiles import load_tile, new_tile
 from ...epilogue import Epilogue
 from ..weights import Format
-from .finish import Finish
+from .finish import Affine, Finish
 
 MOST_TOKENS = 144  # of a task
 _CHUNK = 256  # inputs
@@ -132,14 +132,6 @@ class Source(NamedTuple):
     zeros: Pointer  # stands for a row that doesn't exist
 
 
-class Affine(NamedTuple):
-    """Either pointer may be missing."""
-
-    scale: Pointer
-    bias: Pointer
-    output: Value
-
-
 @routine
 def _multiply(
     k: Builder, sums: Matrix, source: Source, chunk: Chunk, ahead: Matrix, is_first: Value, height: int
@@ -187,14 +179,10 @@ def _store(
     k: Builder, out: Matrix, sums: Matrix, affine: Affine, finish: Finish, tokens: Value, outputs: Value
 ) -> None:
     assert isinstance(sums.row, int)
-    wide, lanes = sums.data.dtype, k.lanes(sums.data.dtype)
+    lanes = k.lanes(sums.data.dtype)
 
     def store(starts: list[Index], count: Value | None) -> None:
-        scales, biases = ([k.variable(k.vector(n, wide)) for _ in starts] for n in (1, 0))
-        for pointer, found in ((affine.scale, scales), (affine.bias, biases)):
-            with k.when(pointer.is_given()):
-                for at, variable in zip(starts, found, strict=True):
-                    variable.set(pointer.load(affine.output + at, count))
+        scales, biases = affine.load(k, starts, count)
         with k.loop(0, tokens) as i:
             for at, scale, bias in zip(starts, scales, biases, strict=True):
                 activated = finish.activate(fma(sums.at(i).data.load(at), scale, bias))
