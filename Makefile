@@ -13,7 +13,7 @@ on_targets = for target in $$($(BIN)/python -c "from gapless import jit; print(*
 on_top = $(PYTHON) -m venv $(1) && $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CURDIR)/src', sep='\n')" \
 	> $$(echo $(1)/lib/python*/site-packages)/main.pth
 
-.PHONY: demo test test-long test-potentials test-oldest test-install lint docs bench
+.PHONY: demo test test-long test-potentials test-oldest test-arm test-install lint docs bench
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
@@ -43,6 +43,10 @@ test-oldest: $(VENV)/.has-dev
 	$(call on_top,$(VENV)/oldest)
 	$(VENV)/oldest/bin/python -m pip install --quiet torch==2.11.0
 	OMP_WAIT_POLICY=passive $(VENV)/oldest/bin/python -m pytest -q -n auto -m "not slow and not long and not interpreted and not gpu"
+
+# The NEON kernels, under emulation. It needs Debian's qemu-user and libc6-arm64-cross, and micromamba.
+test-arm: $(VENV)/.has-dev
+	tests/emulate_arm.sh $(VENV) -m pytest -q $(ON_THE_CPU) $(or $(ARGS),$(KERNEL_TESTS))
 
 # The committed tree, from a wheel and from a git URL, in an environment that has only the required dependencies.
 test-install: $(VENV)/.has-dev

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from gapless.jit.target import describe
+from gapless.jit.target import current_target, describe
 from gapless.kernels import int8
 from gapless.kernels.epilogue import Epilogue
 from gapless.kernels.int8 import Int8Weights, cpu, reference
@@ -99,6 +99,15 @@ def test_other_cpus_get_their_instruction(name, triple, feature, instruction, is
     target = dataclasses.replace(target, features=(*target.features, feature))
     format = Format(torch.float32, 128, target.registers * target.vector_bytes // 32, is_sparse)
     assert instruction in cpu.int8_product.assembly(format, Epilogue(), target=target)
+
+
+def test_this_cpu_gets_its_dot_product():
+    target = current_target()
+    names = {"avx512": ("avx512_vnni", "avx512vnni"), "avx2": ("avx_vnni", "avxvnni"), "neon": ("dot", "dotprod")}
+    if target.name not in names:
+        pytest.skip("the generic target has none")
+    of_torch, of_llvm = names[target.name]
+    assert (of_llvm in target.features) == torch.cpu.get_capabilities()[of_torch]
 
 
 @pytest.mark.long

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import torch
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _BF16 = ("avx512bf16", "amx-tile", "amx-bf16")  # each joins AVX-512 where the CPU has it and those before it
 _INT8 = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod"}  # each joins its target where the CPU has it
+_ARM = {"dotprod": "dot", "bf16": "bf16", "fullfp16": "fp16_arith"}  # LLVM's name, and torch's
 
 # name: (features it needs, bytes in a vector, vector registers), widest first
 _INSTRUCTION_SETS: dict[str, tuple[tuple[str, ...], int, int]] = {
@@ -78,6 +80,9 @@ def describe(name: str, triple: str | None = None) -> Target:
 @functools.cache
 def host_features() -> frozenset[str]:
     """This CPU's instruction sets by LLVM's names, whether or not generated code uses them."""
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):  # where LLVM lists few of them, or none
+        found = torch.cpu.get_capabilities()
+        return frozenset({"neon", *(name for name, key in _ARM.items() if found.get(key))})
     try:
         return frozenset(name for name, enabled in llvm.get_host_cpu_features().items() if enabled)
     except RuntimeError:  # LLVM can't list features on every system
@@ -87,10 +92,7 @@ def host_features() -> frozenset[str]:
 @functools.cache
 def runnable_targets() -> tuple[str, ...]:
     """The names of the targets that this machine can run, widest first."""
-    present = set(host_features())
-    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        present.add("neon")  # part of the architecture
-    return tuple(name for name, (needs, _, _) in _INSTRUCTION_SETS.items() if present.issuperset(needs))
+    return tuple(name for name, (needs, _, _) in _INSTRUCTION_SETS.items() if host_features().issuperset(needs))
 
 
 @functools.cache
