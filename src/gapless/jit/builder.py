@@ -146,6 +146,25 @@ class Builder:
         with self.loop(start, stop, size) as at:
             yield at, minimum(stop - at, size)
 
+    def pieces(self, total: Index, size: int, rest_singly: bool = False) -> Iterator[tuple[Index, int]]:
+        """Covers `total` with pieces whose size is a Python int, giving each one's start and size.
+
+        The body is emitted for the whole pieces, and again for the rest. If `total` is known only at run time, that is
+        once for each size that the rest can have, or with `rest_singly` once, for pieces of 1.
+        """
+        whole = total - total % size
+        if isinstance(whole, Value) or whole > size:
+            with self.loop(0, whole, size) as at:
+                yield at, size
+        elif whole:
+            yield 0, size
+        if rest_singly and isinstance(total, Value) and size > 1:
+            with self.loop(whole, total) as at:
+                yield at, 1
+        else:
+            for rest in self.cases(total % size, range(1, size)):
+                yield whole, rest
+
     def strips(self, size: Index, lanes: int) -> Iterator[tuple[Index, Index | None]]:
         """Covers `size` elements with vectors: `for at, count in k.strips(n, lanes): x.load(at, count)`.
 

@@ -120,7 +120,7 @@ def _multiply_matrices(
     if isinstance(add, Pointer):
         with k.loop(0, rows) as i, k.loop(0, columns, amx.SIDE) as j:
             c.at(i).data.store(j, c.at(i).data.load(j) * add[i])
-    for first, vectors in _pieces(k, (columns + amx.SIDE - 1) // amx.SIDE, amx.WIDTH):
+    for first, vectors in k.pieces((columns + amx.SIDE - 1) // amx.SIDE, amx.WIDTH):
         column = first * amx.SIDE
         with k.loop(0, rows, amx.SIDE) as i, amx.summing(k, c.at(i, column), vectors, add is not False) as step:
             with k.loop(0, depth, amx.SIDE) as at:
@@ -133,8 +133,8 @@ def _multiply_vectors(
 ) -> None:
     lanes = k.lanes(c.data.dtype)
     height, width = register_tile(k.target)
-    for j, vectors in _pieces(k, (columns + lanes - 1) // lanes, width):
-        for i, count in _pieces(k, rows, height):
+    for j, vectors in k.pieces((columns + lanes - 1) // lanes, width):
+        for i, count in k.pieces(rows, height):
             scales = add + i if isinstance(add, Pointer) else add
             _multiply_registers(k, c.at(i, j * lanes), a.at(i), b.at(0, j * lanes), count, depth, vectors, scales)
 
@@ -181,15 +181,6 @@ def transpose(vectors: list[Value]) -> list[Value]:
         halves = [[at + half + n % 2 * lanes for n, at in enumerate(source)] for half in (0, group // 2)]
         vectors = [vectors[at].shuffle(vectors[at + group // 2], halves[n % 2]) for n, at in enumerate(source)]
     return vectors
-
-
-def _pieces(k: Builder, total: Index, size: int) -> Iterator[tuple[Index, int]]:
-    """Covers `total` with pieces whose size is a Python int: whole ones in a loop, then the remainder."""
-    whole = total - total % size
-    with k.loop(0, whole, size) as at:
-        yield at, size
-    for remainder in k.cases(total % size, range(1, size)):
-        yield whole, remainder
 
 
 def _memory_order(k: Builder, matrix: Matrix, wanted: tuple[str, ...] = ("rows", "columns")) -> Iterator[str]:

@@ -27,6 +27,8 @@ _MOVED = 0.08  # likewise, for the nodes' rows in another layout, which with few
 
 
 class _Plan:
+    """A contraction's kernel. A *copied* result has a copy for each task, and a *covered* one needs no clearing."""
+
     def __init__(
         self, contraction: Contraction, dtype: torch.dtype, held: str | None, budget: int, is_recast: bool
     ) -> None:
@@ -103,7 +105,8 @@ def _launch(
         recast = None
     contraction, moved, returned, _ = recast or (contraction, {}, {}, 0)
     plan = _plan(contraction, dtype, held, BUDGET, recast is not None)
-    tasks = max(min(torch.get_num_threads() * (1 if any(plan.copied) else _TASKS), samples // plan.batch), 1)
+    tasks_for_thread = 1 if any(plan.copied) else _TASKS
+    tasks = max(min(torch.get_num_threads() * tasks_for_thread, samples // plan.batch), 1)
     arguments: dict[str, Any] = dict(plan.tables)
     if edges is None:
         arguments["bounds"] = host_tensor(np.arange(tasks + 1) * samples // tasks)
@@ -120,7 +123,9 @@ def _launch(
             results[-1].zero_()
         arguments |= {f"result{n}": results[-1], f"copy{n}": math.prod(shape)}
     plan.code.launch(tasks, plan.work * samples, **arguments)
-    return [
-        nodes.from_kernel(x, returned[n]) if n in returned else x.sum(0) if plan.copied[n] and tasks > 1 else x
-        for n, x in enumerate(results)
-    ]
+    for n, x in enumerate(results):
+        if n in returned:
+            results[n] = nodes.from_kernel(x, returned[n])
+        elif plan.copied[n] and tasks > 1:
+            results[n] = x.sum(0)
+    return results

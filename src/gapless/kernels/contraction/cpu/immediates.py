@@ -20,31 +20,36 @@ class Use(NamedTuple):
 
 @routine
 def with_immediates(k: Builder, uses: tuple[Use, ...], terms: Terms, width: int, spare: Pointer) -> None:
-    """Scalars are innermost: they meet the coefficients once, and each nonzero that is left costs one vector FMA.
+    """Computes one path's results for one sample, by Horner's rule over its factors.
 
-    The factors that have a result are outermost, where they share the inner sums. `spare` has room for every term.
+    Scalars are innermost: the coefficients are multiplied into them once, and each nonzero that is left costs one
+    vector FMA. The factors that have a result are outermost, where they share the inner sums. `spare` has room for
+    every term.
     """
-    order = sorted(range(len(uses)), key=lambda n: (not uses[n].is_vector, uses[n].dim > 1, uses[n].result is None))
+    order = sorted(
+        range(len(uses)),
+        key=lambda factor: (not uses[factor].is_vector, uses[factor].dim > 1, uses[factor].result is None),
+    )
     tree, last, lanes = terms.nested(order), uses[order[-1]], k.lanes(spare.dtype)
     folded: dict[int, int] = {}
-    if not last.is_vector and last.source and any(uses[n].result for n in order[:-1]):
+    if not last.is_vector and last.source and any(uses[factor].result for factor in order[:-1]):
         for at, branch in enumerate(_branches(tree, len(order) - 1)):
             total = None
             for pick, coefficient in branch.items():
                 total = add_product(total, last.source.at(pick).data[0], coefficient)
             spare[at], folded[id(branch)] = total, at  # type: ignore[assignment]
     carried = {
-        (n, c): k.variable(use.result.at(c).data.load() if use.add else k.vector(0, spare.dtype))
-        for n, use in enumerate(uses)
-        if use.result and not use.is_vector and use.twin == n
-        for c in range(use.dim)
+        (factor, component): k.variable(use.result.at(component).data.load() if use.add else k.vector(0, spare.dtype))
+        for factor, use in enumerate(uses)
+        if use.result and not use.is_vector and use.twin == factor
+        for component in range(use.dim)
     }
     with k.loop(0, width, lanes) as channel:
         strip = _Strip(k, uses, order, channel, carried, spare, folded)
         strip.visit(tree, 0, None, False)
         strip.store()
-    for (n, c), total in carried.items():
-        uses[n].result.at(c).data.store(0, total)  # type: ignore[union-attr]
+    for (factor, component), total in carried.items():
+        uses[factor].result.at(component).data.store(0, total)  # type: ignore[union-attr]
 
 
 def _branches(tree: Tree, depth: int) -> list[Tree]:
@@ -83,18 +88,18 @@ class _Strip:
 
         Returns the sum of the tree's terms over those factors, if it `is_needed`.
         """
-        n, deeper = self._order[level], any(self._uses[m].result for m in self._order[level + 1 :])
-        use, total = self._uses[n], None
+        factor, deeper = self._order[level], any(self._uses[later].result for later in self._order[level + 1 :])
+        use, total = self._uses[factor], None
         summed = is_needed and id(tree) not in self._folded
         for pick, branch in tree.items() if summed or use.result or deeper else ():
             inner = branch
             if level + 1 < len(self._order):
-                reach = add_product(None, outer, self._value(n, pick)) if deeper else None
+                reach = add_product(None, outer, self._value(factor, pick)) if deeper else None
                 inner = self.visit(branch, level + 1, reach, summed or use.result is not None)
             if use.result:
                 self._sums[use.twin, pick] = add_product(self._start(use.twin, pick), outer, inner)
             if summed:
-                total = add_product(total, self._value(n, pick), inner)
+                total = add_product(total, self._value(factor, pick), inner)
         if is_needed and not summed:
             return self._k.vector(self._spare[self._folded[id(tree)]], self._spare.dtype)
         return total
@@ -103,18 +108,20 @@ class _Strip:
         for key, carried in self._carried.items():
             if (total := self._sums[key]) is not None:  # added last, so that strips don't wait for each other
                 carried.set(carried + total)
-        for n, (use, result) in enumerate(zip(self._uses, self._results, strict=True)):
-            for c in range(use.dim) if result and use.is_vector and use.twin == n else ():
-                if (total := self._sums[n, c]) is not None or not use.add:
-                    result.at(c).data.store(0, self._k.vector(0 if total is None else total, self._spare.dtype))  # type: ignore[union-attr]
+        for factor, (use, result) in enumerate(zip(self._uses, self._results, strict=True)):
+            for component in range(use.dim) if result and use.is_vector and use.twin == factor else ():
+                if (total := self._sums[factor, component]) is not None or not use.add:
+                    result.at(component).data.store(0, self._k.vector(0 if total is None else total, self._spare.dtype))  # type: ignore[union-attr]
 
-    def _start(self, n: int, c: int) -> Value | None:
-        if self._sums[n, c] is None and self._uses[n].add and self._uses[n].is_vector:
-            return self._results[n].at(c).data.load()  # type: ignore[union-attr]
-        return self._sums[n, c]
+    def _start(self, factor: int, component: int) -> Value | None:
+        if self._sums[factor, component] is None and self._uses[factor].add and self._uses[factor].is_vector:
+            return self._results[factor].at(component).data.load()  # type: ignore[union-attr]
+        return self._sums[factor, component]
 
-    def _value(self, n: int, c: int) -> Value:
-        if (n, c) not in self._loaded:
-            cell = self._sources[n].at(c).data  # type: ignore[union-attr]
-            self._loaded[n, c] = cell.load() if self._uses[n].is_vector else self._k.vector(cell[0], cell.dtype)
-        return self._loaded[n, c]
+    def _value(self, factor: int, component: int) -> Value:
+        if (factor, component) not in self._loaded:
+            cell = self._sources[factor].at(component).data  # type: ignore[union-attr]
+            self._loaded[factor, component] = (
+                cell.load() if self._uses[factor].is_vector else self._k.vector(cell[0], cell.dtype)
+            )
+        return self._loaded[factor, component]

@@ -48,7 +48,7 @@ def _kinds(contraction: Contraction, factor: Factor) -> set[str]:
 
 
 def is_channelwise(contraction: Contraction, held: str) -> bool:
-    """Whether each path has one factor of the held node, one of scalars for the edge, and channels in all but that."""
+    """Whether each path has one factor of the held node and one of the edge's scalars. All others need channels."""
     for path in contraction.paths:
         kinds = [(_kinds(contraction, factor), bool(factor.block.channel)) for factor in path.factors]
         results = [(factor.result, factor.block.offset) for factor in path.factors if factor.result is not None]
@@ -60,7 +60,7 @@ def is_channelwise(contraction: Contraction, held: str) -> bool:
 
 
 def recast(contraction: Contraction, held: str, lanes: int) -> Recast:
-    """Each path then has either the held node's result or the other results, and paths on the same blocks adjoin."""
+    """Splits each path into one for the held node's result and one for the others, and groups them by their blocks."""
     other = SENDER if held == RECEIVER else RECEIVER
     operands, results = (_relayouts(contraction, other, field, lanes) for field in ("source", "result"))
     bundles = defaultdict(list)
@@ -84,7 +84,7 @@ def _block_of(path: Path, block: Block) -> tuple[int, Shape]:
 
 
 def _relayouts(contraction: Contraction, kind: str, field: str, lanes: int) -> dict[int, Relayout]:
-    """All operands and results of the kind get room for all their blocks, so that these have one offset in each."""
+    """The new layouts of the operands or results of one kind. All have the same, so a block has one offset in all."""
     factors = [(path, factor) for path, factor in contraction.factors() if _kinds(contraction, factor) == {kind}]
     blocks = tuple(sorted({_block_of(path, factor.block) for path, factor in factors}))
     if all(shape.is_staged_form(lanes) for _, shape in blocks):

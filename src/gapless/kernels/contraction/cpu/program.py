@@ -49,12 +49,8 @@ class Program:
         description, self._held = schedule.contraction, schedule.settings.held
         if self._held:
             edges = Sorted(k)
-            self._bounds, self._starts, self._order, self._others = (
-                edges.bounds,
-                edges.starts,
-                edges.order,
-                edges.others,
-            )
+            self._bounds, self._starts = edges.bounds, edges.starts
+            self._order, self._others = edges.order, edges.others
         else:
             self._bounds = k.pointer("bounds", torch.int64)
         self._operands = [
@@ -82,7 +78,7 @@ class Program:
                         self.run(*batch)
 
     def holding(self, kind: str, row: Index) -> Iterator[None]:
-        """Keeps open the blocks of one row."""
+        """Loads or clears the blocks of one row before the caller's loop body, and writes its results after it."""
         self._rows[kind] = row
         places, sample = [place for place in self._schedule.places if place.rows == kind], Sample(0, self._rows)
         for place in places:
@@ -107,9 +103,11 @@ class Program:
                     carry(k, row, total, k.value(size, torch.int64), at > start, at + run >= stop)
 
     def run(self, first: Value, count: Value) -> None:
+        """Takes one batch of samples through all the paths."""
         brief = [place for place in self._schedule.places if self._schedule.is_brief(place)]
         for number, step in enumerate(self._schedule.steps):
-            opened, closed = ([place for place in brief if place.steps[end] == number] for end in (0, -1))
+            opened = [place for place in brief if place.steps[0] == number]
+            closed = [place for place in brief if place.steps[-1] == number]
             if step.shares_matrix:
                 self._share_matrix(number, first, count, opened, closed)
                 continue
@@ -132,10 +130,10 @@ class Program:
             if step.skipped or self._held or any(place and place.rows != SAMPLE for place in targets):
                 stale = k.variable(k.value(1, torch.bool))
                 for sample in self._samples(first, count):
-                    single = (
-                        self._view(step.skipped, sample, repeat).data[0] if step.skipped else k.value(1, torch.int64)
-                    )
-                    with k.when(single.differs(0)):
+                    is_needed = k.value(1, torch.bool)
+                    if step.skipped:
+                        is_needed = self._view(step.skipped, sample, repeat).data[0].differs(0)
+                    with k.when(is_needed):
                         self._apply(number, sample, repeat, stale)
             else:
                 *_, matrix, target = self._uses(number, Sample(0, self._rows | {SAMPLE: first}), repeat)
@@ -161,6 +159,7 @@ class Program:
                 yield Sample(n, self._rows | {SAMPLE: at}, at + count)
 
     def _memory(self, place: Place, row: Index) -> Pointer:
+        """Where the block is in its operand or result."""
         if not place.is_result:
             return self._operands[place.number].at(row, place.offset).data
         matrix, copy = self._results[place.number]
@@ -178,12 +177,14 @@ class Program:
         return place.per_sample if place else 0
 
     def _view(self, place: Place, sample: Sample, repeat: Index = 0) -> Matrix:
+        """Where the block is worked on, with a row for each component."""
         component, stride = self._strides(place)
         if place.is_direct:
             return Matrix(self._memory(place, sample.rows[place.rows]) + repeat * stride, component)
         return Matrix(self._slots + (place.slot + sample.number * place.per_sample + repeat * stride), component)
 
     def _open(self, place: Place, sample: Sample) -> None:
+        """Copies an operand's block into scratch memory or clears a result's, and prefetches the next batch's."""
         k, shape = self._k, place.shape
         if place.is_result and not place.is_replaced and not (place.is_direct and place.is_added):
             component, repeat = self._strides(place)
@@ -199,6 +200,7 @@ class Program:
                 ahead.prefetch(at, level=2)
 
     def _close(self, place: Place, sample: Sample) -> None:
+        """Copies a result's block out of scratch memory."""
         if place.is_result and not place.is_direct:
             block, slot = self._memory(place, sample.rows[place.rows]), self._view(place, sample).data
             copy_out(self._k, block, slot, place.shape, place.is_added)

@@ -51,6 +51,7 @@ def inner_terms(path: Path) -> Terms:
 
 
 def inner_wanted(path: Path) -> list[bool]:
+    """For each factor of `inner_terms`, whether the derivative by it is needed."""
     wanted = [factor.result is not None for factor in path.factors]
     return [*wanted[:-2], any(wanted[-2:])] if path.mixed else wanted
 
@@ -90,7 +91,7 @@ class Schedule:
         return Step(path, sources, results, tables, shares, self._skipped(path, sources) if shares else None)
 
     def _skipped(self, path: Path, sources: list[Place | None]) -> Place | None:
-        """An operand that is nothing but such numbers, and has no result here."""
+        """An operand with just one number for each repeat, such as a one-hot vector, and no result in this path."""
         for (block, _, result), place in zip(path.factors, sources, strict=True):
             is_single = result is None and block.dim == 1 and not block.channel and not block.mixed
             if place and is_single and 1 < place.shape.repeats == self.contraction.operands[place.number].size:
@@ -162,7 +163,7 @@ def fits(contraction: Contraction, budget: int) -> bool:
 
 def _unrolled(paths: tuple[Path, ...], budget: float) -> set[object]:
     """The paths that get immediates: the shortest, which gain the most, until the budget is spent."""
-    sizes = {key: len(key[0].coefficients) * sum(key[2]) for key in map(_code_key, paths)}
+    sizes = {_code_key(path): len(path.terms.coefficients) * sum(inner_wanted(path)) for path in paths}
     ordered = sorted(sizes, key=sizes.__getitem__)
     totals = itertools.accumulate(sizes[key] for key in ordered)
     return {key for key, total in zip(ordered, totals, strict=True) if total <= budget}

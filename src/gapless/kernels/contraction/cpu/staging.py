@@ -24,17 +24,14 @@ class Shape(NamedTuple):
         return round_up(self.channels, lanes)
 
     def is_staged_form(self, lanes: int) -> bool:
+        """Whether the operand's components are rows of whole vectors already."""
         return self.channel == 1 and self.channels % lanes == 0
 
 
 def strips(k: Builder, size: int, lanes: int) -> Iterator[tuple[Index, int | None]]:
     """As `k.strips`, but never unrolled: these bodies are long."""
-    whole = size - size % lanes
-    if whole:
-        with k.loop(0, whole, lanes) as at:
-            yield at, None
-    if size % lanes:
-        yield whole, size % lanes
+    for at, count in k.pieces(size, lanes):
+        yield at, None if count == lanes else count
 
 
 @routine
@@ -56,6 +53,7 @@ def carry(k: Builder, row: Pointer, total: Pointer, size: Value, has_begun: Valu
 
 @routine
 def copy_in(k: Builder, slot: Pointer, block: Pointer, shape: Shape) -> None:
+    """Copies an operand's block to its slot in scratch memory."""
     lanes = k.lanes(slot.dtype)
     for rows, source, width in _repeats(k, slot, block, shape):
         if shape.channel == 1:
@@ -82,7 +80,7 @@ def copy_in(k: Builder, slot: Pointer, block: Pointer, shape: Shape) -> None:
 
 @routine
 def copy_out(k: Builder, block: Pointer, slot: Pointer, shape: Shape, add: bool) -> None:
-    """Scalars wait in scratch memory as vectors, whose lanes are summed here."""
+    """Copies or adds a slot to a result's block. A scalar's slot is a vector, whose lanes are summed here."""
     lanes = k.lanes(slot.dtype)
 
     def write(cell: Pointer, value: Value, count: int | None = None) -> None:

@@ -55,8 +55,9 @@ def with_table(k: Builder, uses: tuple[Use, ...], by: int, table: Table, width: 
         assert matrix is not None
         return Matrix(matrix.data, k.value(matrix.row, torch.int64))
 
-    use, others = uses[by], [(u.dim > 1, (loose(u.source), u.is_vector)) for n, u in enumerate(uses) if n != by]
-    varying, fixed = (tuple(other for varies, other in others if varies == kind) for kind in (True, False))
+    use, others = uses[by], uses[:by] + uses[by + 1 :]
+    varying = tuple((loose(other.source), other.is_vector) for other in others if other.dim > 1)
+    fixed = tuple((loose(other.source), other.is_vector) for other in others if other.dim == 1)
     add = use.add or use.twin != by
     _walk(k, loose(use.result), k.value(use.dim, torch.int64), use.is_vector, add, varying, fixed, table, width)
 
