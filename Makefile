@@ -10,10 +10,13 @@ LAYER_TESTS := tests/equivariant tests/sparse/test_layers.py
 on_targets = for target in $$($(BIN)/python -c "from gapless import jit; print(*jit.runnable_targets()[$(1)])"); do \
 	echo "GAPLESS_CPU=$$target"; GAPLESS_CPU=$$target $(PYTEST) $(ON_THE_CPU) $(2) || exit; done
 # Makes an environment that sees the main one's packages after its own.
-on_top = $(PYTHON) -m venv $(1) && $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CURDIR)/src', sep='\n')" \
-	> $$(echo $(1)/lib/python*/site-packages)/main.pth
+on_top = $(PYTHON) -m venv $(1) && $(call see_main,$(1))
+see_main = $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CURDIR)/src', sep='\n')" \
+	> $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")/main.pth
+LAMMPS := $(abspath $(VENV))/lammps
+IN_LAMMPS := PATH=$(LAMMPS)/bin:$$PATH LD_LIBRARY_PATH=$(LAMMPS)/lib
 
-.PHONY: demo test test-long test-potentials test-oldest test-arm test-install lint docs bench
+.PHONY: demo test test-long test-potentials test-lammps test-oldest test-arm test-install lint docs bench
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
@@ -37,6 +40,17 @@ test-potentials: $(VENV)/.has-dev
 		$$home/bin/python -m pip install --quiet $$(grep ^torch== constraints.txt) $$package || exit; \
 		$$home/bin/python -m pytest -q -rs -m "not interpreted and not gpu" tests/potentials tests/equivariant tests/adapters/test_e3nn.py || exit; \
 	done
+
+# conda-forge's LAMMPS, on 1, 2 and 4 ranks of this machine. It needs micromamba.
+test-lammps: $(LAMMPS)/.has-sevenn
+	$(IN_LAMMPS) python -m pytest -q -rs tests/potentials/test_lammps.py
+
+$(LAMMPS)/.has-sevenn: | $(VENV)/.has-dev
+	micromamba create --yes --quiet --prefix $(LAMMPS) --channel conda-forge 'lammps=*=cpu*openmpi*' mpi4py \
+		python=$$($(BIN)/python -c "import sys; print(*sys.version_info[:2], sep='.')")
+	$(call see_main,$(LAMMPS))
+	$(LAMMPS)/bin/python -m pip install --quiet $$(grep ^torch== constraints.txt) sevenn==0.13.0
+	touch $@
 
 # The oldest torch that pyproject.toml declares, likewise.
 test-oldest: $(VENV)/.has-dev

@@ -1,4 +1,4 @@
-"""Never compute on zeros. The names here, in `sparse` and in `equivariant` are the public API."""
+"""Never compute on zeros. The names here, in `sparse`, `equivariant` and `md` are the public API."""
 
 import gc as _gc
 
@@ -6,7 +6,7 @@ import gc as _gc
 _collects = _gc.isenabled()
 _gc.disable()
 try:
-    from . import equivariant, sparse
+    from . import equivariant, md, sparse
     from .adapters import AccelerateReport, accelerate, freeze, generate, register_adapter, restore
     from .autobatch import MapReport, map
     from .compression import CompressReport, compress, load, save
@@ -24,6 +24,6 @@ __version__ = "0.1.0"
 __all__ = [
     "AccelerateReport", "CompressReport", "FreezeReport", "Inspection", "MapReport", "RaggedTensor", "SlowPathWarning",
     "TokenBatchSampler", "accelerate", "collate", "compress", "equivariant", "freeze", "from_packed", "from_padded",
-    "generate", "inspect", "load", "map", "pack", "register_adapter", "register_collate", "register_rule", "restore",
-    "save", "sparse",
+    "generate", "inspect", "load", "map", "md", "pack", "register_adapter", "register_collate", "register_rule",
+    "restore", "save", "sparse",
 ]  # fmt: skip

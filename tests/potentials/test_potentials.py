@@ -128,18 +128,22 @@ def test_the_dynamics_example_conserves_energy(tmp_path):
     assert float(words[words.index("within") + 1]) < 0.01 * float(words[-1]) and (tmp_path / "plot.png").exists()
 
 
-def mace_model(hidden, first, second):
+def mace_model(hidden, first, second, kind="ScaleShiftMACE", **options):
     import numpy as np
     from e3nn import o3
     from mace import modules
 
-    return modules.ScaleShiftMACE(
+    heads = len(options.get("heads", [None]))
+    usual = dict(
         r_max=4.5, num_bessel=8, num_polynomial_cutoff=5, max_ell=3, num_interactions=2, num_elements=3,
         interaction_cls_first=modules.interaction_classes[first], interaction_cls=modules.interaction_classes[second],
-        hidden_irreps=o3.Irreps(hidden), MLP_irreps=o3.Irreps("16x0e"), atomic_energies=np.zeros(3),
-        avg_num_neighbors=8.0, atomic_numbers=[1, 11, 17], correlation=3, gate=torch.nn.functional.silu,
-        atomic_inter_scale=1.0, atomic_inter_shift=0.0,
+        hidden_irreps=o3.Irreps(hidden), MLP_irreps=o3.Irreps("16x0e"), gate=torch.nn.functional.silu,
+        atomic_energies=np.linspace(0, -0.05, 3 * heads).reshape(heads, 3), avg_num_neighbors=8.0,
+        atomic_numbers=[1, 11, 17], correlation=3,
     )  # fmt: skip
+    if kind == "ScaleShiftMACE":
+        usual |= {"atomic_inter_scale": [1.5, 0.7][:heads], "atomic_inter_shift": [0.01, -0.02][:heads]}
+    return getattr(modules, kind)(**usual | options)
 
 
 def mace_batch(atoms):
@@ -176,14 +180,15 @@ def test_mace(dtype, hidden, first, second):
         )
 
 
-def nequip_model(dtype, features):
+def nequip_model(dtype, features, **options):
     from nequip.model import NequIPGNNModel
     from nequip.utils.global_state import set_global_state
 
     set_global_state()
     return NequIPGNNModel(
         seed=0, model_dtype=str(dtype).removeprefix("torch."), type_names=["Na", "Cl"], r_max=4.5, num_layers=3,
-        l_max=2, parity=True, num_features=features, radial_mlp_depth=2, radial_mlp_width=64, avg_num_neighbors=8.0,
+        l_max=2, parity=True, num_features=features, radial_mlp_depth=2, radial_mlp_width=64,
+        **{"avg_num_neighbors": 8.0} | options,
     )  # fmt: skip
 
 

@@ -16,7 +16,7 @@ from ..kernels.quantised import Quantised
 from ..sparse.layers import SparseLayer
 from ..sparse.sites import PROJECTIONS, conv1d_class
 from ..torch_private import CONVERT_MODULE, own_parameters, pruning_mask
-from . import generating, pipelines, transformers
+from . import generating, pipelines, potentials, transformers
 from .apply import accelerate, module_of, restore
 from .example import Call, Example
 from .model_state import is_trusted
@@ -34,7 +34,7 @@ def freeze(model: Model, *, int8: bool = False, example: Any = None, report: Fre
     forward pass for all batch sizes and lengths, which takes a few seconds. Any number of threads may call it.
 
     Args:
-        model: any module, or a Hugging Face pipeline.
+        model: any module, or a Hugging Face pipeline. A SevenNet, MACE or NequIP model gets kernels for its forces too.
         int8: whether linear layers round their weights and their inputs to 8 bits. That is about twice as fast, and
             changes the outputs by a few percent of their norm.
         example: a tuple of arguments, a mapping of keyword arguments, or one argument. The copy is called with it at
@@ -44,6 +44,8 @@ def freeze(model: Model, *, int8: bool = False, example: Any = None, report: Fre
     from ..frozen.forward import FrozenForward  # it imports LLVM
 
     module = module_of("freeze", model)
+    if potentials.is_potential(module):
+        return _frozen_potential(module, int8, example, report)  # type: ignore[return-value]
     before = None if example is None else Example(module, example, zeros=False)
     twin = frozen_copy(module, None if int8 else (), {}, report)
     if before is not None:
@@ -61,6 +63,22 @@ def freeze(model: Model, *, int8: bool = False, example: Any = None, report: Fre
     pipelines.restore(pipeline)
     pipelines.adapt(pipeline)
     return pipeline
+
+
+def _frozen_potential(module: nn.Module, int8: bool, example: Any, report: FreezeReport | None) -> nn.Module:
+    from .potentials.forward import FrozenPotential
+
+    if int8:
+        raise ValueError("an interatomic potential has no int8 form, as its forces would not be smooth. Leave it out.")
+    twin = _copy(module, packs=False)
+    for parameter in twin.parameters():
+        if type(parameter) is nn.Parameter:
+            parameter.__class__ = FrozenParameter
+    forward = FrozenPotential(accelerate(twin, parts="equivariant", report=AccelerateReport()), report)
+    twin.forward = forward
+    forward.prepare(None if example is None else Call.of(example))
+    _refuse_changes(twin)
+    return twin
 
 
 def frozen_copy(
@@ -109,7 +127,9 @@ def _fix_parameters(model: nn.Module) -> None:
     _pack(model, packed)
     parameters = list(model.parameters())  # which keeps their ids
     for table in map(own_parameters, model.modules()):
-        table.update({name: packed[id(x)] for name, x in table.items() if id(x) in packed})
+        for name, x in list(table.items()):  # TorchScript's tables have no `update`
+            if id(x) in packed:
+                table[name] = packed[id(x)]
     for x in parameters:
         if type(x) is nn.Parameter:
             x.__class__ = FrozenParameter
@@ -142,7 +162,8 @@ def _settle(module: nn.Module) -> None:
     """A weight that is computed from others in each call becomes a parameter."""
     from ..frozen.forward import FrozenForward
 
-    for name in [name.removesuffix("_orig") for name in own_parameters(module) if name.endswith("_orig")]:
+    names = [name for name, _ in module.named_parameters(recurse=False)]
+    for name in [name.removesuffix("_orig") for name in names if name.endswith("_orig")]:
         if pruning_mask(module, name) is not None:
             prune.remove(module, name)
     if parametrize.is_parametrized(module):
@@ -152,6 +173,8 @@ def _settle(module: nn.Module) -> None:
         del module.parametrizations
         for name, value in values.items():
             module.register_parameter(name, nn.Parameter(value.clone(), requires_grad=False))
+    if potentials.is_potential(module):
+        potentials.thaw(module)
     if isinstance(forward := vars(module).get("forward"), FrozenForward):
         forward.leave()
 
@@ -172,6 +195,8 @@ def _give_forwards(model: nn.Module, context: Any, captures: bool) -> None:
 
     inner = set(transformers.find(model))
     for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
         has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
         if module is model or (has_forward and next(module.children(), None) is not None):
             is_around = module not in inner and not inner.isdisjoint(module.modules())

@@ -10,7 +10,7 @@ from typing import NoReturn
 from rich.console import Console
 
 from ..measure.inspection import shown
-from . import compress, inspect, prune
+from . import compress, inspect, lammps, prune
 from .demo import demo
 from .doctor import doctor
 from .tour import PARTS, tour
@@ -34,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_arguments(commands.add_parser("inspect", help="show what a Hugging Face model spends on zeros"))
     prune.add_arguments(commands.add_parser("prune", help="prune a Hugging Face model, measure it and save it"))
     compress.add_arguments(commands.add_parser("compress", help="find the fastest model that keeps its accuracy"))
+    lammps.add_arguments(commands.add_parser("lammps", help="run a LAMMPS script with a machine-learned potential"))
     return parser
 
 
@@ -47,7 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             return tour(console, arguments.part) if arguments.part else demo(console, arguments.text_file)
         if arguments.command == "doctor":
             return doctor(console)
-        commands = {"compress": compress.compress, "inspect": inspect.inspect, "prune": prune.prune}
+        commands = {
+            "compress": compress.compress,
+            "inspect": inspect.inspect,
+            "lammps": lammps.lammps,
+            "prune": prune.prune,
+        }
         return commands[arguments.command](console, arguments)
     except (OSError, ValueError, ImportError) as error:
         print(shown(f"gapless: {error}"), file=sys.stderr)

@@ -68,12 +68,12 @@ class Runner(nn.Module):
         require_alike("a tensor product", **operands)
         return list(operands.values())
 
-    def _lower(self) -> None:
-        def coefficients(*degrees: int) -> np.ndarray:
-            held = getattr(self, _COEFFICIENTS.format(*degrees), None)
-            return real_coefficients(*degrees) if held is None or held.is_meta else held.double().numpy(force=True)
+    def coefficients(self, *degrees: int) -> np.ndarray:
+        held = getattr(self, _COEFFICIENTS.format(*degrees), None)
+        return real_coefficients(*degrees) if held is None or held.is_meta else held.double().numpy(force=True)
 
-        self._text, self._graph_text = lowered(self.description, coefficients)
+    def _lower(self) -> None:
+        self._text, self._graph_text = lowered(self.description, self.coefficients)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes the coefficients in an e3nn checkpoint, which its weights were trained with."""

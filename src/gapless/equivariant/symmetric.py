@@ -20,7 +20,7 @@ def symmetric_text(outputs: Sequence[Sequence[torch.Tensor]], channels: int, dim
         out = Factor(Block(offset, components, 1, components), None, 0)
         for dense in powers:
             weight = Factor(Block(weights, dense.size(-1), channels, 1), 1, None)
-            if (terms := _monomials(dense)).coefficients:
+            if (terms := monomials(dense)).coefficients:
                 paths.append(Path((out, *[x] * (dense.dim() - 2), weight), terms, channels))
             weights += dense.size(-1) * channels
         offset += components * channels
@@ -28,7 +28,7 @@ def symmetric_text(outputs: Sequence[Sequence[torch.Tensor]], channels: int, dim
     return Contraction(operands, (Operand(SAMPLE, offset),), tuple(paths)).text
 
 
-def _monomials(dense: torch.Tensor) -> Terms:
+def monomials(dense: torch.Tensor) -> Terms:
     """Sums the terms that differ only in the order of x's components. Many cancel, to within the dtype's rounding."""
     places = dense.nonzero().numpy(force=True)
     values = dense[dense != 0].double().numpy(force=True)
