@@ -16,7 +16,7 @@ see_main = $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CU
 LAMMPS := $(abspath $(VENV))/lammps
 IN_LAMMPS := PATH=$(LAMMPS)/bin:$$PATH LD_LIBRARY_PATH=$(LAMMPS)/lib
 
-.PHONY: demo test test-long test-potentials test-lammps test-oldest test-arm test-install lint docs bench
+.PHONY: demo test test-long test-potentials test-lammps test-oldest test-arm test-install lint docs bench bench-potentials
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
@@ -82,6 +82,12 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# After `make test-potentials`, whose environment for MACE it uses.
+bench-potentials: $(LAMMPS)/.has-sevenn
+	$(VENV)/potentials/mace-torch/bin/python -m pip install --quiet symmetrix-xl==0.3.0
+	$(VENV)/potentials/mace-torch/bin/python -m benchmarks potentials --only MACE --out benchmarks/results/mace
+	$(IN_LAMMPS) python -m benchmarks potentials --only SevenNet --out benchmarks/results/sevennet
 
 $(VENV)/.has-gapless: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

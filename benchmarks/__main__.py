@@ -24,6 +24,8 @@ def _entry(build: Callable[[Context], Case], context: Context) -> dict[str, Any]
             case = build(context)
     except FileNotFoundError as error:
         return _skipped(f"no {Path(error.filename).name}. Pass --data")
+    except ImportError as error:
+        return _skipped(f"{error.name} is not installed")
     results = measure(case, context.device)
     figures = {contender: asdict(result) for contender, result in results.items()}
     return {"note": case.note, "results": figures, "targets": [judge(target, results) for target in case.targets]}

@@ -25,6 +25,7 @@ from tests.kernels.test_linear import EPILOGUES, check_linear, check_widened
 from tests.kernels.test_paged import check_paged
 from tests.kernels.test_rowwise import check_formula, check_pool
 from tests.oracle import assert_matches_items, randn
+from tests.potentials import small
 from tests.products import assert_same_function, e3nn_convolution, o3, quick_e3nn, random_inputs
 from tests.pruned import assert_matches_dense, check_read, random_mask, with_zeros
 
@@ -74,6 +75,11 @@ def run_tensor_products():
     assert_same_function(lambda *x: eq.Convolution(ours)(*x, *edges), e3nn_convolution(theirs, *edges), inputs)
 
 
+def run_potential():
+    atoms = small.structure(0, (3, 3, 3), spacing=1.1)
+    small.assert_right(gl.md.Calculator(small.new_network()).calculate_all([atoms])[0], atoms)
+
+
 def forget_launches():
     """They hold their kernels, with or without guard pages."""
     for cached in (contraction._plan, linear._prepared, linear._route, int8._launch):
@@ -82,7 +88,7 @@ def forget_launches():
 
 def every_cpu_kernel():
     found = pkgutil.walk_packages(kernels.__path__, "gapless.kernels.")
-    modules = [importlib.import_module(module.name) for module in found if ".cpu" in module.name]
+    modules = [importlib.import_module(module.name) for module in found if ".cpu" in module.name or ".potential." in module.name]
     return {x._body.__name__ for module in modules for x in vars(module).values() if isinstance(x, Generator)}
 
 
@@ -98,5 +104,6 @@ def test_no_kernel_leaves_its_buffers(monkeypatch, side):
     run_frozen_kernels()
     run_sparse_layers()
     run_tensor_products()
+    run_potential()
     forget_launches()
     assert ran >= every_cpu_kernel()

@@ -29,7 +29,7 @@ class ForceField:
         self.exchange: Exchange | None = None
         self.error: BaseException | None = None
 
-    def __call__(self, _: Any, step: int, atoms: int, tags: Any, positions: Any, forces: np.ndarray | None) -> None:
+    def step(self, step: int, atoms: int, tags: Any, positions: Any, forces: np.ndarray | None) -> None:
         found = None
         try:
             found = None if self.error else self._compute(step)

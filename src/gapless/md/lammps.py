@@ -48,7 +48,7 @@ def add_force_field(lmp: Any, model: Any, elements: Sequence[str], head: str | N
     lmp.command("pair_coeff * *")
     lmp.command(f"fix {FIX} all external pf/callback 1 1")
     lmp.command(f"fix_modify {FIX} energy yes virial yes")
-    lmp.set_fix_external_callback(FIX, field)
+    lmp.set_fix_external_callback(FIX, ForceField.step, field)
 
 
 def _run_and_raise(lmp: Any, name: str, field: Any, *args: Any, **kwargs: Any) -> None:
