@@ -2,9 +2,10 @@
 
 import json
 import pickle
-import resource
+import re
 import sys
 import time
+from pathlib import Path
 
 from ase import Atoms
 from ase.build import bulk
@@ -37,7 +38,8 @@ def memory(*cells: str) -> None:
     for _ in range(2):
         atoms.rattle(0.01)
         atoms.get_forces()
-    print(json.dumps({"atoms": len(atoms), "GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}))
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())  # `ru_maxrss` would be the parent's
+    print(json.dumps({"atoms": len(atoms), "GiB": int(peak[1]) / 2**20}))
 
 
 def ranks(steps: str) -> None:
@@ -54,11 +56,12 @@ def ranks(steps: str) -> None:
     start = time.perf_counter()
     lmp.command(f"run {steps} pre no post no")
     seconds = (time.perf_counter() - start) / int(steps)
-    exchange = lmp.callback["gapless"]["caller"].exchange
-    before = exchange.sent_bytes if exchange else 0
+    field = lmp.callback["gapless"]["caller"]
+    if field.exchange:
+        field.exchange.sent_bytes = 0
     lmp.command("run 1 pre no post no")
     if lmp.extract_setting("world_rank") == 0:
-        print(json.dumps({"seconds": seconds, "bytes": exchange.sent_bytes - before if exchange else 0}))
+        print(json.dumps({"seconds": seconds, "bytes": field.exchange.sent_bytes if field.exchange else 0}))
 
 
 def _sevennet() -> object:

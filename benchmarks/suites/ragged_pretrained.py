@@ -47,7 +47,8 @@ def bert(context: Context, training: bool, by_length: bool) -> Case:
 
     contenders = {"padded": partial(contender, lambda model: model), OURS: partial(contender, gl.accelerate)}
     note = f"3 batches of {BATCH} sentences, occupancy {occupancy:.1%}."
-    return Case(note, contenders, [speedup("padded", 1 if by_length else 0.9 / occupancy)], rounds=3 if training else 5)
+    goal = (1.25 if training else 1) if by_length else 0.9 / occupancy
+    return Case(note, contenders, [speedup("padded", goal)], rounds=3 if training else 5)
 
 
 def resnet(context: Context) -> Case:

@@ -84,15 +84,22 @@ def is_observed() -> bool:
 
 def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
     """Whether these are ordinary CPU tensors, and no autograd, autocast, transform or tracer needs to see an op."""
-    tracking = torch.is_grad_enabled()
+    return are_plain(*tensors) and not is_tracked(*tensors) and not is_any_autocast_enabled()
+
+
+def are_plain(*tensors: torch.Tensor | None) -> bool:
+    """Whether these are ordinary CPU tensors, and no transform or tracer needs to see an op."""
     for x in tensors:
         if x is None:
             continue
-        if type(x) not in PLAIN or not x.is_cpu or (tracking and x.requires_grad):
+        if type(x) not in PLAIN or not x.is_cpu or x.is_nested or x.layout is not torch.strided or x.is_neg():
             return False
-        if x.is_nested or x.layout is not torch.strided or x.is_neg():
-            return False
-    return not (is_any_autocast_enabled() or is_transformed() or is_observed())
+    return not (is_transformed() or is_observed())
+
+
+def is_tracked(*tensors: torch.Tensor | None) -> bool:
+    """Whether autograd would record an op on these."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def overrides_ops(x: object) -> bool:

@@ -21,7 +21,7 @@ from gapless.kernels.contraction import cpu as contraction
 from gapless.kernels.paged import Variant
 from tests import guards
 from tests.kernels.test_int8 import check_int8
-from tests.kernels.test_linear import EPILOGUES, check_linear, check_widened
+from tests.kernels.test_linear import EPILOGUES, check_general, check_linear, check_widened
 from tests.kernels.test_paged import check_paged
 from tests.kernels.test_rowwise import check_formula, check_pool
 from tests.oracle import assert_matches_items, randn
@@ -45,6 +45,8 @@ def run_ragged_ops():
 
 def run_frozen_kernels():
     check_linear(2 * ODD, ODD, ODD, is_packed=True, epilogue=EPILOGUES[-1])
+    check_general(ODD, ODD, 2 * ODD, torch.bfloat16)
+    check_general(ODD, ODD, 2 * ODD, torch.float32, (True, True))
     check_formula(ODD)
     check_pool(ODD, "mean")
     check_widened(ODD, 2 * ODD, ODD, True, torch.bfloat16)

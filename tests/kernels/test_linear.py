@@ -87,13 +87,12 @@ def test_a_nan_stays_in_its_own_token():
     assert torch.equal(linear.linear(x, weight).isnan(), F.linear(x, weight).isnan())
 
 
-def test_accelerate_reads_the_parameter_in_place_and_leaves_training_to_torch():
+def test_accelerate_reads_the_parameter_in_place():
     def launches():
         return sum(kernel.launches for kernel in jit.loaded_kernels() if kernel.name.startswith("dense_product"))
 
     model, x = gl.accelerate(nn.Sequential(nn.Linear(256, 128))), torch.randn(2, 5, 256)
     before = launches()
-    assert torch.equal(model(x), F.linear(x, model[0].weight, model[0].bias)) and launches() == before
     with torch.no_grad():
         for _ in range(2):
             model[0].weight.data.mul_(2)
@@ -102,3 +101,53 @@ def test_accelerate_reads_the_parameter_in_place_and_leaves_training_to_torch():
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             model(x[..., 1:])
     assert "forward" not in vars(gl.restore(model)[0])
+
+
+def check_general(rows, depth, columns, dtype, transposed=(False, False)):
+    from gapless.kernels.linear.cpu import general
+
+    a, b = (
+        torch.randn(shape[::-1]).to(dtype).T if is_transposed else torch.randn(shape).to(dtype)
+        for shape, is_transposed in zip(((rows, depth), (depth, columns)), transposed, strict=True)
+    )
+    bias, out = torch.randn(columns).to(dtype), torch.empty(rows, columns)
+    general.launch(a, b, bias, out)
+    assert_close(out.double(), a.double() @ b.double() + bias.double(), rtol=0, atol=1e-5 * depth**0.5)
+
+
+@given(*[st.sampled_from([1, 7, 150, 257, 600])] * 3, st.tuples(st.booleans(), st.booleans()), st.booleans())
+def test_products_with_any_strides(rows, depth, columns, transposed, is_half):
+    check_general(rows, depth, columns, torch.bfloat16 if is_half else torch.float32, transposed)
+
+
+@pytest.mark.parametrize("tokens", [3, 50])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), ("autocast", 2e-2)])
+def test_gradients_of_both_orders(tokens, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(linear, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(linear, "_route", linear._route.__wrapped__)
+    inputs = [torch.randn(2, tokens, 200), torch.randn(170, 200) / 14, torch.randn(170)]
+    inputs = [x.to(torch.float32 if dtype == "autocast" else dtype).requires_grad_() for x in inputs]
+    exact, seed = [x.detach().double().requires_grad_() for x in inputs], torch.randn(2, 1, 170).expand(2, tokens, 170)
+
+    def derivatives(y, leaves):
+        first = torch.autograd.grad(y, leaves, seed.to(y.dtype), retain_graph=True)
+        (rows,) = torch.autograd.grad(y, leaves[0], seed.to(y.dtype)[None], is_grads_batched=True, retain_graph=True)
+        (again,) = torch.autograd.grad(y.square().sum(), leaves[0], create_graph=True)
+        return y, *first, rows, *torch.autograd.grad(again.square().sum(), leaves)
+
+    with torch.autocast("cpu", enabled=dtype == "autocast"):
+        y = linear.linear(*inputs)
+    assert type(y.grad_fn).__name__ == "_LinearBackward"
+    for found, expected in zip(derivatives(y, inputs), derivatives(F.linear(*exact), exact), strict=True):
+        assert (found.double() - expected).norm() < tolerance * expected.norm()
+
+
+def test_a_frozen_weight_keeps_no_input_and_the_result_may_be_written_to(monkeypatch):
+    monkeypatch.setattr(linear, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(linear, "_route", linear._route.__wrapped__)
+    x, weight = torch.randn(2, 60, 200, requires_grad=True), torch.randn(170, 200)
+    hidden = x * 1
+    y = linear.linear(hidden, weight)
+    hidden.zero_()
+    y.mul_(2).sum().backward()
+    assert_close(x.grad, 2 * weight.sum(0).expand_as(x), rtol=1e-4, atol=1e-4)

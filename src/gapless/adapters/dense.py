@@ -17,7 +17,7 @@ def adapt(model: nn.Module, log: Log) -> None:
             if "forward" not in vars(module):
                 patch(module, run_dense)
             if is_patched(module, run_dense):
-                log.changed(module, "inference on a CPU takes our dense product where that is faster")
+                log.changed(module, "on a CPU it takes our dense product where that is faster")
 
 
 def restore(model: nn.Module) -> None:

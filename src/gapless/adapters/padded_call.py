@@ -10,8 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..padded import Attempt, Modes, PaddedTensor, Side
-from ..padded.outputs import final_value, is_identical, lacks_only_padding, lazy, with_zeros
-from ..padded.tensor import replace
+from ..padded.aliases import value_of
+from ..padded.outputs import final_value, is_identical, lacks_only_padding, with_zeros
+from ..padded.recipe import Recipe
+from ..padded.rules.logits import Logits
+from ..padded.tensor import replace, wrap
+from ..padded.values import Deferred, Value, settled
 from ..ragged.trees import mapped
 from .caches import KEYS_AND_VALUES, is_cache
 from .idle_weights import IdleWeights
@@ -40,8 +44,16 @@ class PaddedCall:
     """It keeps a copy of the arguments, and all else that the stock call would depend on except the weights."""
 
     def __init__(
-        self, forward: Callable[..., Any], state: ModelState, arguments: Arguments, source: Side, target: Side | None
+        self,
+        forward: Callable[..., Any],
+        state: ModelState,
+        arguments: Arguments,
+        source: Side,
+        target: Side | None,
+        vocabulary: torch.Tensor | None,
     ) -> None:
+        """The product with the weight `vocabulary` is fused with the loss, and the logits wait until they are read."""
+        self._vocabulary = vocabulary
         self._forward, self._state, self._source, self._target = forward, state, source, target
         self._arguments, self._device = _copied(arguments), arguments["attention_mask"].device
         self._modes, self._threads = Modes.now(self._device), torch.get_num_threads()
@@ -54,6 +66,7 @@ class PaddedCall:
         self._idle: IdleWeights | None = None
         self.sides: list[Side] = []  # those that were packed
         self.on_read: Callable[[], None] = lambda: None
+        self.on_logits_read: Callable[[], None] = lambda: None
 
     def run(self, arguments: Arguments, zeros: bool) -> Any:
         """Raises `Declined`, and leaves no trace, if the real outputs depend on the padding."""
@@ -71,6 +84,7 @@ class PaddedCall:
 
     def _run_packed(self, arguments: Arguments, state: ModelState) -> tuple[Any, Attempt]:
         attempt = Attempt(SideFinder(arguments, self._source, self._target), state.keep)
+        attempt.tokens.vocabulary = self._vocabulary
         if self._target is not None and self._target.kept.all():
             attempt.tokens.unpadded.append(self._target)
         packed = dict(arguments)
@@ -104,6 +118,10 @@ class PaddedCall:
         done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # one tensor may be two outputs
 
         def finish(path: Path, x: PaddedTensor) -> torch.Tensor:
+            logits = value_of(x)
+            if isinstance(logits, Logits) and logits.result is None:
+                if logits.hidden.is_known or lacks_only_padding(logits.hidden, self.sides):
+                    return self._unread(path, logits, attempt, zeros)
             value = final_value(x)
             if value.is_known:
                 return value.data.contiguous()
@@ -113,13 +131,8 @@ class PaddedCall:
                     raise Declined(f"its output {'.'.join(map(str, path))} depends on the padding")
             elif zeros and not is_state:
                 return with_zeros(value, self.sides)
-            if self._weights is None:
-                self._weights = self._state.weight_marks()
-                self._idle = IdleWeights(self._state.modules, attempt)
-            bits = value.with_data(value.data.detach())
-            result = lazy(value, functools.partial(self._padding, path, bits), self._modes)
-            self._recipes[path], self._values[path] = result._recipe, bits
-            return result
+            recipe = self._recipe(path, value.with_data(value.data.detach()), attempt)
+            return wrap(value.with_data(value.data), recipe)
 
         def change(path: Path, x: torch.Tensor) -> torch.Tensor:
             if type(x) is not PaddedTensor or x._value.tokens is not attempt.tokens:
@@ -129,6 +142,31 @@ class PaddedCall:
             return done[id(x)][1]
 
         return replace_tensors(output, change)
+
+    def _recipe(self, path: Path, bits: Value, attempt: Attempt) -> Recipe:
+        """For an output's padding. `bits` is its value with no graph."""
+        if self._weights is None:
+            self._weights = self._state.weight_marks()
+            self._idle = IdleWeights(self._state.modules, attempt)
+        self._recipes[path] = recipe = Recipe(functools.partial(self._padding, path, bits), (), self._modes)
+        self._values[path] = bits
+        return recipe
+
+    def _unread(self, path: Path, logits: Logits, attempt: Attempt, zeros: bool) -> PaddedTensor:
+        """Logits that only the loss has used. They have a copy of the weight, so they can be read at any time."""
+        own = logits.with_own_operands()
+
+        def compute() -> Any:
+            self.on_logits_read()
+            with self._modes.again():
+                value = own.compute()
+                bits.result = value.with_data(value.data.detach())
+                return with_zeros(value, self.sides) if zeros and not value.is_known else value
+
+        unread = Deferred(own.shape, own.data, own.is_tracked, compute)
+        unread.operands, reference = own.operands, weakref.ref(unread)
+        bits = Deferred(own.shape, own.data, False, functools.partial(_bits_of, reference))
+        return wrap(unread, None if zeros or own.hidden.is_known else self._recipe(path, bits, attempt))
 
     def _padding(self, path: Path, value: Any) -> torch.Tensor:
         """The stock call's output at this path."""
@@ -149,7 +187,7 @@ class PaddedCall:
         if self._idle is not None and self._idle.have_changed():
             return True
         first, values = self._repeat(), {path: value} | dict(self._values)
-        changed = [at for at, old in values.items() if not is_identical(old, first[at])]
+        changed = [at for at, old in values.items() if not is_identical(settled(old), first[at])]
         if not changed:
             return False
         second = self._repeat()
@@ -167,6 +205,12 @@ class PaddedCall:
             _set_random_state(self._device, self._random)
             arguments = _copied(self._arguments)
             return tensors_by_path(Attempt(lambda ids: None, present.keep).run(lambda: self._forward(**arguments)))
+
+
+def _bits_of(unread: Callable[[], Any]) -> Any:
+    """The reference is weak, so that a recipe keeps no graph alive."""
+    value = settled(unread())
+    return value.with_data(value.data.detach())
 
 
 @contextlib.contextmanager

@@ -98,12 +98,13 @@ class PackedForward:
         self._model, self._patched = model, vars(model).get("forward")
         self.is_on, self.zeros, self.tally = True, False, Tally()
         self._stock_kinds: dict[Hashable, str] = {}  # the kinds of call that are not tried again, and why
+        self._are_logits_read = False  # after a call with labels, so that fusing the loss would compute them twice
         self._obeys_mask: bool | None = None  # when it continues a cache
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """gapless 0.1 saved fewer attributes, and some that are gone."""
         defaults: Arguments = {"_model": None, "_patched": None, "is_on": True, "zeros": False, "_stock_kinds": {}}
-        defaults |= {"tally": Tally(), "_obeys_mask": None}
+        defaults |= {"tally": Tally(), "_obeys_mask": None, "_are_logits_read": False}
         vars(self).update({name: state.get(name, x) for name, x in defaults.items()})
 
     @property
@@ -137,25 +138,36 @@ class PackedForward:
         source = source_side(self._model, arguments)
         target = target_side(arguments) if self._model.config.is_encoder_decoder else None
         share = _share_of_padding(source, target)
-        if not share or (share < _LEAST_PADDING and not self._model.training and not self._wants_zeros()):
+        vocabulary = self._vocabulary(arguments)
+        is_little = share < _LEAST_PADDING and not self._model.training and not self._wants_zeros()
+        if vocabulary is None and (not share or is_little):
             self.tally.stock[f"under {_LEAST_PADDING:.0%} of it is padding" if share else "nothing is padded"] += 1
             return self.__wrapped__(*args, **kwargs)
         kind = self._kind(arguments, source)
-        reason = self._stock_kinds.get(kind) or _unsuitable(source, target)
+        reason = self._stock_kinds.get(kind) or (_unsuitable(source, target) if share else None)
         if reason is None and (state := ModelState(self._model, arguments)).has_user_hooks():
             reason = "a module inside the model has a hook, which may read the padding"
         if reason is not None:
             output = self.__wrapped__(*args, **kwargs)
         else:
             try:
-                return self._run_packed(PaddedCall(self._run_nested, state, arguments, source, target), arguments, kind)
+                call = PaddedCall(self._run_nested, state, arguments, source, target, vocabulary)
+                return self._run_packed(call, arguments, kind)
             except Declined as declined:
                 reason = str(declined)
             output = self.__wrapped__(*args, **kwargs)
             self._stock_kinds[kind] = reason  # only now, since bad input says nothing of its kind
         self.tally.stock[reason] += 1
-        warn_once(f"gapless runs this call padded: {reason}.")
+        if share:
+            warn_once(f"gapless runs this call padded: {reason}.")
         return output
+
+    def _vocabulary(self, arguments: Arguments) -> torch.Tensor | None:
+        """The output layer's weight, in a training step whose loss may be all that needs the logits."""
+        if arguments.get("labels") is None or not torch.is_grad_enabled() or self._are_logits_read:
+            return None
+        layer = self._model.get_output_embeddings()
+        return layer.weight if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter else None
 
     def _unfit(self, arguments: Arguments) -> str | None:
         """Why this is no padded call of the usual kind, if it isn't. There is nothing to warn of then."""
@@ -217,6 +229,7 @@ class PackedForward:
         self.tally.packed += 1
         self.tally.tokens += sum(side.kept.size for side in call.sides)
         self.tally.tokens_saved += saved
+        call.on_logits_read = functools.partial(setattr, self, "_are_logits_read", True)
         call.on_read = functools.partial(self._note_read, kind, [saved])
         return output
 

@@ -70,7 +70,7 @@ class Attempt(TorchFunctionMode):
 
     def _embed(self, ids: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         side = self._side_of(ids) if ids.dim() == 2 else None
-        if side is None or side.kept.all():
+        if side is None or self._stays_plain(side):
             embedded = F.embedding(ids, weight, *args, **kwargs)
             self.tables.append((weight, unexpanded(ids).unique()))
             return embedded
@@ -84,11 +84,15 @@ class Attempt(TorchFunctionMode):
 
     def pack(self, embeddings: torch.Tensor, side: Side) -> torch.Tensor:
         """For `(batch, length, features)` that the caller has embedded."""
-        if side.kept.all():
+        if self._stays_plain(side):
             return embeddings
         rows = Rows.of(side.kept)
         data: Any = at_rows(embeddings, rows, spanning((0, 1), embeddings.shape), 3)
         return self._start(data.reshape(-1, embeddings.size(2)).expand(rows.count, -1), side)
+
+    def _stays_plain(self, side: Side) -> bool:
+        """With nothing to skip, the values are followed only if they lead to a loss that can be fused."""
+        return bool(side.kept.all()) and self.tokens.vocabulary is None
 
     def _start(self, data: torch.Tensor, side: Side) -> PaddedTensor:
         if not any(side is other for other in self.tokens.sides):

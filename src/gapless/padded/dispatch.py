@@ -9,11 +9,12 @@ from ..ragged.dispatch import FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, Op
 from ..ragged.trees import leaves, mapped
 from ..torch_private import backward_pass_id, with_no_memory, written_arguments
 from .calls import any_padding, compute, whole
+from .outputs import unread_as_float
 from .queries import QUERIES
-from .tensor import PaddedTensor
+from .tensor import PaddedTensor, is_unread
 from .writes import is_in_place, write_to_first
 
-_TO = torch.Tensor.to
+_TO, _FLOAT = torch.Tensor.to, torch.Tensor.float
 
 
 def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -21,6 +22,8 @@ def call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _respelled(op, args, kwargs)
     if op in QUERIES:
         return QUERIES[op](op, *args, **kwargs)
+    if op is _FLOAT and not kwargs and is_unread(args[0]._value):  # mixed precision casts all of a model's outputs
+        return unread_as_float(args[0])
     if is_in_place(op) or kwargs.get("inplace"):
         return write_to_first(op, args, kwargs)
     if op is _TO and len(args) > 1 and isinstance(args[1], torch.Tensor):  # the other only lends its type

@@ -12,7 +12,7 @@ from .recipe import Modes, Need, Recipe
 from .rows import Booleans, Rows
 from .tensor import PaddedTensor, wrap
 from .tokens import Side
-from .values import Dense, Packed, harmless, known_rows, settled, unpacked
+from .values import Deferred, Dense, Packed, harmless, known_rows, settled, unpacked
 
 # Whether the caller drops the padded positions of a model's outputs, so that zeros will do there.
 padding_is_discarded = ContextVar("padding_is_discarded", default=False)
@@ -56,6 +56,22 @@ def with_zeros(value: Packed | Dense, sides: list[Side]) -> torch.Tensor:
 def lazy(value: Packed | Dense, padding: Callable[[], torch.Tensor], modes: Modes) -> PaddedTensor:
     """An output whose unknown cells come from `padding()`, if they are ever read."""
     return wrap(value.with_data(value.data), Recipe(padding, (), modes))
+
+
+def unread_as_float(x: PaddedTensor) -> torch.Tensor:
+    """`x.float()` of an output that has yet to be computed, and so stays."""
+    old, modes = x._value, Modes.now(x._value.data.device)
+    assert isinstance(old, Deferred)
+    if old.dtype == torch.float32:
+        return x
+
+    def compute() -> Packed | Dense:
+        with modes.again():
+            return settled(old).with_data(settled(old).data.float())
+
+    new = Deferred(old.shape, old.data.float(), old.is_tracked and modes.has_grad, compute)
+    new.operands = old.operands
+    return wrap(new, x._recipe and Recipe(torch.Tensor.float, [Need(x._recipe, None)], modes))
 
 
 def is_identical(a: Packed | Dense, b: Packed | Dense) -> bool:

@@ -76,12 +76,16 @@ def _with_no_rule(x: torch.Tensor) -> torch.Tensor:
 
 
 def wrap(value: Value, recipe: Recipe | None = None) -> PaddedTensor:
-    if value.data.requires_grad and torch.is_grad_enabled():
+    is_linked = torch.is_grad_enabled()
+    if is_linked and value.data.requires_grad:
         x = _Link.apply(value.data, value, recipe)
+    elif is_linked and isinstance(value, Deferred) and value.operands:
+        x = _LinkUnread.apply(value, recipe, *value.operands)
+    else:
+        x, is_linked = with_no_memory(PaddedTensor, value.shape, value.data), False
+    if is_linked:
         with as_plain_tensors():
             x._node = x.grad_fn
-    else:
-        x = with_no_memory(PaddedTensor, value.shape, value.data)
     x._value, x._recipe = value, recipe
     return x
 
@@ -94,9 +98,16 @@ def replace(x: torch.Tensor, other: torch.Tensor) -> None:
         x._alias = alias
 
 
+def is_unread(value: Value) -> bool:
+    """Whether it is an output that has yet to be computed."""
+    return isinstance(value, Deferred) and value.tokens is None
+
+
 def own_value(x: PaddedTensor) -> Value:
     """The value, tied to any `grad_fn` that `x` was given from outside, as the result of an `autograd.Function` is."""
     value = x._value
+    if is_unread(value):
+        value = x._value = settled(value)
     if torch.is_grad_enabled():
         with as_plain_tensors():
             is_foreign = x.requires_grad and x.grad_fn is not x._node
@@ -104,7 +115,7 @@ def own_value(x: PaddedTensor) -> Value:
                 x._node = x.grad_fn
         if is_foreign:
             return _follow_foreign_node(x)
-    elif isinstance(value, Deferred) and value.is_tracked and value.tokens:
+    elif isinstance(value, Deferred) and value.is_tracked and value.tokens and not value.operands:
         value.tokens.stop("an autograd.Function takes attention's scores, or a tensor that was written through a view")
     return value
 
@@ -154,6 +165,24 @@ class _Link(torch.autograd.Function):
         if ctx.recipe is not None and not ctx.value.is_known:
             send_to_padding(grad, ctx.value, ctx.recipe)
         return data_gradient(grad, ctx.value), None, None
+
+
+class _LinkUnread(torch.autograd.Function):
+    """From the operands of a value that has yet to be computed to its `PaddedTensor`."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Deferred, recipe: Recipe | None, *operands: torch.Tensor) -> Any:
+        ctx.value, ctx.recipe = value, recipe
+        return with_no_memory(PaddedTensor, value.shape, value.data)
+
+    @staticmethod
+    @takes_batched_gradients
+    def backward(ctx: Any, grad: Any) -> tuple[torch.Tensor | None, ...]:
+        result = settled(ctx.value)
+        if ctx.recipe is not None and not result.is_known:
+            send_to_padding(grad, result, ctx.recipe)
+        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
+        return None, None, *torch.autograd.grad(result.data, ctx.value.operands, data_gradient(grad, result), **options)
 
 
 def send_to_padding(grad: Any, value: Any, recipe: Recipe) -> None:

@@ -22,6 +22,7 @@ class Tokens:
         self.sides: list[Side] = []
         self.unpadded: list[Side] = []  # such as a decoder's with no mask, which may have the source's shape
         self.stopped: str | None = None  # why, since the model's own code may catch the exception
+        self.vocabulary: Any = None  # the output layer's weight, if its product is to wait for the loss
         self.sights: list[Any] = []  # what attention has read from the latest masks
 
     def stop(self, reason: str) -> NoReturn:

@@ -86,6 +86,8 @@ class Dense(Value):
 class Deferred(Value):
     """A value that is computed only if it is used. `data` is empty, and has its dtype and device."""
 
+    operands: Sequence[torch.Tensor] = ()  # if they are known: all that its gradient goes to
+
     def __init__(self, shape: torch.Size, like: torch.Tensor, is_tracked: bool, compute: Callable[[], Any]) -> None:
         self.shape, self.data, self.is_tracked = shape, like, is_tracked
         self.compute = compute

@@ -1,23 +1,29 @@
-"""A dense linear layer for inference on a CPU. On a GPU, and wherever a gradient is needed, torch's product runs.
+"""A dense linear layer on a CPU, with its gradients. On a GPU, and where it is faster, torch's product runs.
 
 The specification is `epilogue.apply(F.linear(x, weight, bias), *operands)`.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ...torch_private import is_plain_inference
+from ...torch_private import are_plain, is_any_autocast_enabled, is_old_batched, is_tracked, needed_gradients
 from ..epilogue import Epilogue
 from ..memory import LARGE_BYTES, new_result
+from ..operator import cast_as_autocast
 from .weights import Allocate, Format, Shape, Weights, format_for
 
-__all__ = ["DTYPES", "LEAST_WEIGHTS", "Allocate", "Format", "Shape", "Weights", "has_matrix_unit", "linear", "multiply"]
+__all__ = [
+    "DTYPES", "LEAST_WEIGHTS", "Allocate", "Format", "Shape", "Weights", "has_matrix_unit", "linear", "matmul",
+    "multiply",
+]  # fmt: skip
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LEAST_WEIGHTS = 1 << 15  # with fewer, torch's shorter call wins
 FEW_FOR_BLAS = 64  # tokens, up to which BLAS spends most of its time packing the weights
+_MANY = 96  # tokens, from which it pays to copy a plain weight and the tokens in large blocks
 _NOTHING = Epilogue()
 _MATRIX_UNITS = {torch.bfloat16: "amx-bf16", torch.float16: "amx-fp16"}
 _HALF_INSTRUCTIONS = {torch.bfloat16: {"avx512bf16", "bf16"}, torch.float16: {"avx512fp16", "fullfp16"}}
@@ -25,11 +31,64 @@ _HALF_INSTRUCTIONS = {torch.bfloat16: {"avx512bf16", "bf16"}, torch.float16: {"a
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, by our kernel where that is faster. It reads the weight in place, so no copy can go stale."""
-    if torch.compiler.is_compiling() or not is_plain_inference(x, weight, bias) or not weight.is_contiguous():
+    if torch.compiler.is_compiling() or not are_plain(x, weight, bias) or not weight.is_contiguous():
         return F.linear(x, weight, bias)
+    if is_any_autocast_enabled():
+        dtype = cast_as_autocast(x.new_empty(0))[0].dtype
+        if dtype not in _HALF_INSTRUCTIONS or weight.numel() < LEAST_WEIGHTS or not _is_faster(dtype, _MANY):
+            return F.linear(x, weight, bias)  # which keeps the weight's cast for its next use
+        x, weight, bias = cast_as_autocast(x, weight, bias)
     of_bias = None if bias is None else (bias.shape, bias.stride(), bias.dtype)
     route = _route(x.shape, x.dtype, weight.shape, weight.dtype, of_bias, torch.get_num_threads())
-    return F.linear(x, weight, bias) if route is None else route(x, weight, bias)
+    if route is None:
+        return F.linear(x, weight, bias)
+    return _Linear.apply(route, x, weight, bias) if is_tracked(x, weight, bias) else route(x, weight, bias)
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`a @ b` for matrices with any strides, by our kernel where that is faster and no gradient is needed."""
+    sizes = sorted((*a.shape, b.size(1)))
+    is_suited = a.dtype == b.dtype and a.dtype in DTYPES and a.size(1) == len(b) and sizes[0] > 0
+    if is_suited and are_plain(a, b) and not (is_tracked(a, b) or is_old_batched(a) or is_old_batched(b)):
+        if sizes[1] * sizes[2] >= LEAST_WEIGHTS and _is_faster(a.dtype, _MANY):
+            return _general(a, b, None, (len(a), b.size(1)), out_dtype or a.dtype)
+    return (a @ b).to(out_dtype or a.dtype)
+
+
+def _general(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    from .cpu import general
+
+    out = new_result(shape, dtype)
+    general.launch(a, b, bias, out)
+    return out
+
+
+class _Linear(torch.autograd.Function):
+    """It saves only what torch's would: the input is not kept for a frozen weight."""
+
+    handles_no_gradient = True
+
+    @staticmethod
+    def forward(ctx: Any, route: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+        ctx.set_materialize_grads(False)
+        ctx.shape, ctx.tensors = x.shape, 2 + (bias is not None)
+        return route(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        (x, weight), rows = ctx.saved_tensors, grad.reshape(-1, grad.size(-1))
+        needs_x, needs_weight, *needs_bias = needed_gradients(ctx, ctx.tensors)
+        return (
+            None,
+            matmul(rows, weight).reshape(ctx.shape) if needs_x else None,
+            matmul(rows.T, x.reshape(-1, x.size(-1))) if needs_weight else None,
+            rows.sum(0) if any(needs_bias) else None,
+        )
 
 
 def multiply(
@@ -75,6 +134,8 @@ def _route(
         return None
     if not _is_faster(dtype, size[:-1].numel()):
         return None
+    if size[:-1].numel() >= _MANY:
+        return lambda x, w, bias: _general(x.reshape(-1, size[-1]), w.T, bias, (*size[:-1], len(w)), dtype)
     shape = Shape(1, weight[0], 1, weight[1])
     return _prepared(size, shape, format_for(shape, dtype, is_packed=False), _NOTHING, threads)
 

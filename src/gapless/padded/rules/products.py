@@ -28,6 +28,7 @@ from ..values import (
     unknown_of,
     unpacked,
 )
+from .logits import Logits
 from .pointwise import is_absorbing, may_decide
 
 
@@ -70,6 +71,10 @@ def linear(op: Op, x: Any, *args: Any, **kwargs: Any) -> Any:
     if any(unknown_of(other) is not None for other in (*args, *kwargs.values())):
         return NotImplemented
     args, kwargs = tuple(map(data_of, args)), {name: data_of(other) for name, other in kwargs.items()}
+    if op is F.linear and isinstance(x, Value) and x.tokens and args and args[0] is x.tokens.vocabulary and not kwargs:
+        hidden = on_each_token(lambda data: data, x)
+        if hidden is not NotImplemented and (logits := Logits.of(hidden, *args)):
+            return logits
     function = fast_linear if op is F.linear else op
     return on_each_token(lambda data: function(data, *args, **kwargs), x)
 

@@ -65,7 +65,7 @@ def linear(op: Op, x: Any, weight: torch.Tensor, bias: torch.Tensor | None = Non
     if isinstance(x, RaggedTensor) and x._form.static_tail and type(bias) is not RaggedTensor:
         if type(weight) not in (*PLAIN, RaggedTensor):
             return tagged(op, x, weight, bias)  # the weight's own class must see the call
-        if not torch.is_grad_enabled() and type(weight) in PLAIN and weight.dim() == 2:
+        if type(weight) in PLAIN and weight.dim() == 2:
             return tagged(fast_linear, x, weight, bias)
     result = on_tail(op, x, 1, weight, bias)
     if result is NotImplemented:
