@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, is_hypothesis_test, settings
 
+from gapless.autobatch import weights
 from gapless.kernels import devices
 from tests import backends
 
@@ -44,7 +45,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(monkeypatch):
+    monkeypatch.setattr(weights, "_LEAST_WEIGHTS", 0)  # small models must take the route of large ones
     torch.manual_seed(0)
     devices._warned.clear()
 

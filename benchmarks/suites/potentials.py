@@ -60,7 +60,7 @@ def _steps(
 
     error = Target("largest error of a force, over stock's largest force", lambda r: r[OURS].quality, 1e-4, True)
     contenders = {name: partial(contender, make) for name, make in calculators.items()}
-    note = f"Energy, forces and stress of {len(frames[0])} silicon atoms. Those that keep a neighbour list make no new one."
+    note = f"Energy, forces and stress of {len(frames[0])} silicon atoms. No kept neighbour list is made anew."
     return Case(note, contenders, [*targets, error], rounds=5, counts_memory=False)
 
 
@@ -157,7 +157,9 @@ def memory(context: Context) -> Case:
         return {"GiB for 50,000": large["GiB"], "KiB an atom": slopes[1] * 2**20, "growth": slopes[1] / slopes[0]}
 
     note = "The whole process's peak, with 10,000, 30,000 and 50,000 atoms. Growth is the second slope over the first."
-    return _measured_once(note, measure, {"GiB for 50,000": (12, True), "KiB an atom": (250, True), "growth": (1.1, True)})
+    return _measured_once(
+        note, measure, {"GiB for 50,000": (12, True), "KiB an atom": (250, True), "growth": (1.1, True)}
+    )
 
 
 def drift(context: Context) -> Case:

@@ -75,7 +75,9 @@ class Squares(torch.autograd.Function):
 
 
 @LENGTHS
-@pytest.mark.parametrize("use", [lambda x: x[:2, :2].square().sum(), torch.sum, Squares.apply], ids=["real", "all", "own"])
+@pytest.mark.parametrize(
+    "use", [lambda x: x[:2, :2].square().sum(), torch.sum, Squares.apply], ids=["real", "all", "own"]
+)
 @pytest.mark.filterwarnings("ignore:.*the padding of its outputs is read")
 def test_the_logits_serve_a_second_loss_and_are_not_put_off_again(use, lengths, rows):
     stock, fast, _ = twins(small("gpt2", "ForCausalLM"))

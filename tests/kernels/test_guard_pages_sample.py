@@ -90,7 +90,11 @@ def forget_launches():
 
 def every_cpu_kernel():
     found = pkgutil.walk_packages(kernels.__path__, "gapless.kernels.")
-    modules = [importlib.import_module(module.name) for module in found if ".cpu" in module.name or ".potential." in module.name]
+    modules = [
+        importlib.import_module(module.name)
+        for module in found
+        if ".cpu" in module.name or ".potential." in module.name
+    ]
     return {x._body.__name__ for module in modules for x in vars(module).values() if isinstance(x, Generator)}
 
 

@@ -28,7 +28,7 @@ def started(atoms, model, elements, *before):
     assert lmp.get_natoms() == len(atoms)
     if model:
         gl.md.attach(lmp, model, elements)
-    lmp.commands_string(f"""
+    lmp.commands_string("""
         compute virial all pressure NULL virial
         compute energies all pe/atom
         compute stresses all stress/atom NULL virial

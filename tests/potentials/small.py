@@ -1,4 +1,4 @@
-"""A small potential with one of each layer, written twice: in e3nn with autograd, as the oracle, and for the kernels."""
+"""A small potential with one of each layer, written twice: in e3nn, as the oracle, and for the kernels."""
 
 import functools
 import itertools

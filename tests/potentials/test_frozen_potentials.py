@@ -1,4 +1,4 @@
-"""Frozen potentials against their stock selves, in the packages' own calculators and in ours. See `make test-potentials`."""
+"""Frozen potentials against their stock selves, in their calculators and in ours. See `make test-potentials`."""
 
 import copy
 import io

@@ -134,7 +134,7 @@ def mace_model(hidden, first, second, kind="ScaleShiftMACE", **options):
     from mace import modules
 
     heads = len(options.get("heads", [None]))
-    usual = dict(
+    usual = dict(  # noqa: C408
         r_max=4.5, num_bessel=8, num_polynomial_cutoff=5, max_ell=3, num_interactions=2, num_elements=3,
         interaction_cls_first=modules.interaction_classes[first], interaction_cls=modules.interaction_classes[second],
         hidden_irreps=o3.Irreps(hidden), MLP_irreps=o3.Irreps("16x0e"), gate=torch.nn.functional.silu,

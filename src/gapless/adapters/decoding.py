@@ -24,7 +24,7 @@ from .rehearsal import Forward, stock_forward
 from .searches import Request, new_search
 
 
-class Call:
+class GenerateRun:
     """With `defers`, a decoding loop returns its search in place of running it, and all searches share the `engine`."""
 
     def __init__(self, hook: Any, defers: bool = False) -> None:

@@ -12,7 +12,7 @@ from .compare import difference, tolerance
 from .pipelines import zeros_at_padding
 
 
-class Call(Batch):
+class ExampleInput(Batch):
     def outputs(self, model: nn.Module, zeros: bool = True) -> list[torch.Tensor]:
         """Copies of the tensors that the model gives in evaluation mode. Reading padding would change later calls."""
         with evaluating(model), zeros_at_padding() if zeros else contextlib.nullcontext():
@@ -30,7 +30,7 @@ class Call(Batch):
 class Example:
     def __init__(self, model: nn.Module, example: Any, zeros: bool = True) -> None:
         """With `zeros`, the padding of a Hugging Face model's outputs is not computed."""
-        self._model, self._call, self._zeros = model, Call.of(example), zeros
+        self._model, self._call, self._zeros = model, ExampleInput.of(example), zeros
         self._expected = self._call.outputs(model, zeros)
         if not self._expected:
             raise ValueError("the model gave no tensor for the example, so there is nothing to check. Leave it out.")

@@ -18,7 +18,7 @@ from ..sparse.sites import PROJECTIONS, conv1d_class
 from ..torch_private import CONVERT_MODULE, own_parameters, pruning_mask
 from . import generating, pipelines, potentials, transformers
 from .apply import accelerate, module_of, restore
-from .example import Call, Example
+from .example import Example, ExampleInput
 from .model_state import is_trusted
 from .quantising import quantise
 from .report import AccelerateReport
@@ -50,7 +50,7 @@ def freeze(model: Model, *, int8: bool = False, example: Any = None, report: Fre
     twin = frozen_copy(module, None if int8 else (), {}, report)
     if before is not None:
         if int8:
-            Call.of(example).run(twin)
+            ExampleInput.of(example).run(twin)
         else:
             before.check(twin)
         for forward in (vars(part).get("forward") for part in twin.modules()):
@@ -76,7 +76,7 @@ def _frozen_potential(module: nn.Module, int8: bool, example: Any, report: Freez
             parameter.__class__ = FrozenParameter
     forward = FrozenPotential(accelerate(twin, parts="equivariant", report=AccelerateReport()), report)
     twin.forward = forward
-    forward.prepare(None if example is None else Call.of(example))
+    forward.prepare(None if example is None else ExampleInput.of(example))
     _refuse_changes(twin)
     return twin
 

@@ -17,11 +17,11 @@ from .transformers import find
 
 if TYPE_CHECKING:
     from ..generation.prepared import Prepared
-    from .decoding import Call
+    from .decoding import GenerateRun
 
 _MOST_PREPARED = 3  # sets of attributes that are kept, as for a PEFT model with and without its adapter
 _MOST_CHANGES = 16  # in a row, after which the attributes are taken never to settle
-joint_call: ContextVar[Call | None] = ContextVar("joint_call", default=None)  # of `gapless.generate`
+joint_call: ContextVar[GenerateRun | None] = ContextVar("joint_call", default=None)  # of `gapless.generate`
 
 
 def adapt(model: nn.Module, log: Log) -> None:
@@ -62,11 +62,11 @@ class PackedGenerate:
 
     @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from .decoding import Call  # it imports LLVM
+        from .decoding import GenerateRun  # it imports LLVM
 
         call = joint_call.get()
         if call is None or call.hook is not self:
-            call = Call(self)
+            call = GenerateRun(self)
         kind: Any = type(self.model)
         view: Any = object.__new__(_view_class(kind))
         object.__setattr__(view, "__dict__", vars(self.model))
@@ -124,7 +124,7 @@ def _view_class(kind: type) -> type:
 
 
 class _Encoder:
-    def __init__(self, module: nn.Module, call: Call) -> None:
+    def __init__(self, module: nn.Module, call: GenerateRun) -> None:
         self._module, self._call = module, call
 
     def __getattr__(self, name: str) -> Any:

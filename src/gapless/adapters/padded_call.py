@@ -119,9 +119,8 @@ class PaddedCall:
 
         def finish(path: Path, x: PaddedTensor) -> torch.Tensor:
             logits = value_of(x)
-            if isinstance(logits, Logits) and logits.result is None:
-                if logits.hidden.is_known or lacks_only_padding(logits.hidden, self.sides):
-                    return self._unread(path, logits, attempt, zeros)
+            if isinstance(logits, Logits) and self._can_wait(logits):
+                return self._unread(path, logits, attempt, zeros)
             value = final_value(x)
             if value.is_known:
                 return value.data.contiguous()
@@ -151,6 +150,9 @@ class PaddedCall:
         self._recipes[path] = recipe = Recipe(functools.partial(self._padding, path, bits), (), self._modes)
         self._values[path] = bits
         return recipe
+
+    def _can_wait(self, logits: Logits) -> bool:
+        return logits.result is None and (logits.hidden.is_known or lacks_only_padding(logits.hidden, self.sides))
 
     def _unread(self, path: Path, logits: Logits, attempt: Attempt, zeros: bool) -> PaddedTensor:
         """Logits that only the loss has used. They have a copy of the weight, so they can be read at any time."""

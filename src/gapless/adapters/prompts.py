@@ -15,7 +15,7 @@ from .transformers import find
 
 if TYPE_CHECKING:
     from ..generation.admission import Job
-    from .decoding import Call
+    from .decoding import GenerateRun
 
 _ONLY_FOR_BATCHES = ("streamer", "return_dict_in_generate", "attention_mask", "input_ids", "inputs")
 
@@ -37,7 +37,7 @@ def generate(
         Each prompt's new tokens, in the order of the prompts, with the token that ended them. With
         `num_return_sequences`, a prompt's lists follow each other.
     """
-    from .decoding import Call  # it imports LLVM
+    from .decoding import GenerateRun  # it imports LLVM
 
     parts: list[Any] = list(find(model)) if isinstance(model, torch.nn.Module) else []
     if len(parts) != 1 or not hasattr(model, "generate"):
@@ -50,7 +50,7 @@ def generate(
     items = [_checked(parts[0], number, prompt) for number, prompt in enumerate(prompts)]
     hook = parts[0].generate if isinstance(parts[0].generate, PackedGenerate) else PackedGenerate(parts[0])
     is_plain = model is parts[0] and "generate" not in vars(model)
-    run = _Run(Call(hook, defers=True), hook if is_plain else model.generate, items, options)
+    run = _Run(GenerateRun(hook, defers=True), hook if is_plain else model.generate, items, options)
     with progress_bar(progress) as bar, torch.no_grad():
         bar.start("Generating", len(items))
         for done in run.counts(token_budget):
@@ -83,7 +83,7 @@ def _checked(model: Any, number: int, prompt: Any) -> list[int]:
 class _Run:
     """`start` is the model's `generate`, which gives a search where `call` covers it, and otherwise its result."""
 
-    def __init__(self, call: Call, start: Any, prompts: list[list[int]], options: dict[str, Any]) -> None:
+    def __init__(self, call: GenerateRun, start: Any, prompts: list[list[int]], options: dict[str, Any]) -> None:
         self._call, self._start, self._prompts, self._options = call, start, prompts, options
         self._model = call.hook.model
         self.results: dict[int, list[list[int]]] = {}

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from ..kernels.devices import on_device
-from ..kernels.linear import linear as fast_linear
 from ..kernels.offsets import running_sum
 from ..quiet import no_warnings
 from ..ragged import RaggedTensor
@@ -20,6 +19,7 @@ from .graph import Node, Program, Step, Value, located_all
 from .randomness import Randomness
 from .report import MapReport
 from .rules import RULES, Each, Group, Unbatchable
+from .weights import Weights
 
 _KINDS = 3  # of last dims, up to which they are taken for different features, not for lengths
 _LARGE = 4096  # elements: a tensor this large that many calls use is a weight, and is not worth copying for each
@@ -30,7 +30,7 @@ _TOO_LATE = "The call ran later, so no `except` in the function can catch this. 
 
 class Executor:
     def __init__(self, report: MapReport) -> None:
-        self._report, self._state = report, current_state()
+        self._report, self._state, self._weights = report, current_state(), Weights()
         self._draws: dict[Node, Draw] = {}  # of the current step, if it is random
 
     def run(self, nodes: list[Node]) -> None:
@@ -90,7 +90,7 @@ class Executor:
         if is_alike and not call.is_random:
             attempts.append(_vectorised)
         if attempts:
-            group = Group(calls, len(shapes) == 1)
+            group = Group(calls, len(shapes) == 1, self._weights)
             for attempt in attempts:
                 try:
                     if not is_gathered:
@@ -120,7 +120,7 @@ class Executor:
             for draw, row in zip(draws, rows, strict=True):
                 parts[draw.row] = row
             batches.append(joined(parts))
-        group = Group(drawn.calls, len({call.shapes for call in drawn.calls}) == 1)
+        group = Group(drawn.calls, len({call.shapes for call in drawn.calls}) == 1, self._weights)
         with generator_at(calls[0].inputs[0].device, drawn.state):
             found = _checked(group, _apply(RULES[calls[0].op], group, batches))
         return [[rows_of(column, group.size)[draw.row] for draw in draws] for column in found]
@@ -161,7 +161,10 @@ class Executor:
         for n, call in enumerate(calls):
             try:
                 tensors = [x.row(n) if isinstance(x, Batch) else x[n][0].lone_row(x[n][1]) for x in operands]
-                results = self._draws[nodes[n]].run_alone(tensors) if call.is_random else _alone(call, tensors)
+                if call.is_random:
+                    results = self._draws[nodes[n]].run_alone(tensors)
+                else:
+                    results = _alone(call, tensors, self._weights)
                 for column, result in zip(outputs, results, strict=True):
                     column.append((Batch(result, None), 0))
             except Exception as error:
@@ -171,12 +174,14 @@ class Executor:
         return outputs
 
 
-def _alone(call: Call, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+def _alone(call: Call, operands: list[torch.Tensor], weights: Weights) -> list[torch.Tensor]:
     if call.op is torch.Tensor.view:  # a row of a batch need not have the strides that it would have alone
         x, meta = operands[0], call.metas[0]
         return [x.reshape(meta.shape) if x.dtype == meta.dtype else x.contiguous().view(meta.dtype)]
     if call.op is F.linear and not call.kwargs:
-        return [fast_linear(*operands)]
+        return [weights.linear(*operands)]
+    if call.op is F.embedding and not call.kwargs["scale_grad_by_freq"]:
+        return [weights.embedding(*operands, **call.kwargs)]
     return call(operands)
 
 

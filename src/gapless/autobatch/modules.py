@@ -1,5 +1,6 @@
 """Records a whole call of a module as one node."""
 
+import enum
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,13 @@ from .tape import Shared
 
 _ONE_OP = {nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh}
 _TENSORS = {Shared, Meta}
+
+
+class _NotMerged(enum.Enum):
+    """Why a call of a module stays op by op."""
+
+    THIS_TIME = enum.auto()  # the next call with its key is tried again
+    EVER = enum.auto()
 
 
 class _Traced(NamedTuple):
@@ -57,7 +65,7 @@ def call_module(recorder: Recorder, stock: Op, module: nn.Module, /, *args: Any,
         traced = recorder.tape.modules.get(tuple(key))
         if traced is None and key:
             traced = _resized(recorder, key)
-        if traced and traced.guards.hold():
+        if type(traced) is _Traced and traced.guards.hold():
             outputs = recorder.add(traced.program, operands, sys._getframe(2))
             current.size_reads += traced.reads_sizes
             return tuple(outputs) if traced.result is tuple else filled(traced.result, outputs)
@@ -105,10 +113,14 @@ def _record(
         is_clean = effects == recorder.eager.effects and len(tape.pending) > start
         with without_torch_function():
             reads_sizes = current.size_reads != reads
-            merged = is_clean and _merged(recorder, facts, key, operands, before, start, result)
-        tape.modules[key] = merged and _Traced(merged[0], merged[1], guards, reads_sizes)
-        if merged and not reads_sizes:
-            tape.modules[_Traced, _sizeless(key)] = tape.modules[key], catalog.Resizer(merged[0], _metas(key))
+            merged = _merged(recorder, facts, key, operands, before, start, result) if is_clean else _NotMerged.EVER
+        if merged is _NotMerged.EVER:
+            tape.modules[key] = merged
+        elif merged is not _NotMerged.THIS_TIME:
+            program, shape = merged
+            tape.modules[key] = traced = _Traced(program, shape, guards, reads_sizes)
+            if not reads_sizes:
+                tape.modules[_Traced, _sizeless(key)] = traced, catalog.Resizer(program, _metas(key))
     return result
 
 
@@ -120,20 +132,20 @@ def _merged(
     before: list[Any],
     start: int,
     result: Any,
-) -> Any:
-    """The program and its result's shape. False if calls with this key can't be merged; None if only this can't."""
+) -> tuple[Program, Any] | _NotMerged:
+    """Replaces the nodes from `start` on by one. Returns its program, and its result with Operands for tensors."""
     tape, outputs = recorder.tape, tensors_in(result)
     nodes, identities = tape.pending[start:], list(map(_identity, before))
     if len(set(identities)) < len(identities) or not facts.tensors.isdisjoint(identities):
-        return None  # the nodes don't tell which way a tensor was reached
+        return _NotMerged.THIS_TIME  # the nodes don't tell which way a tensor was reached
     roots = [id(family(x)[0]) if type(x) is Lazy and not family(x)[0]._origin else None for x in outputs]
     given = {id(family(x)[0]) for x in operands if type(x) is Lazy}
     is_written = any(type(x) is Lazy and x._value is not old for x, old in zip(operands, before, strict=True))
     if is_written or not roots or None in roots or len(set(roots) - given) < len(roots) or not _is_simple(result):
-        return False
+        return _NotMerged.EVER
     flattened = _flattened(nodes, identities)
     if flattened is None or any(_identity(x._value) not in flattened[1] for x in outputs):  # type: ignore[attr-defined]
-        return False
+        return _NotMerged.EVER
     steps, numbers = flattened
     results = [numbers[_identity(x._value)] for x in outputs]  # type: ignore[attr-defined]
     wiring = tuple(tuple(n if type(n) is int else None for n in step.operands) for step in steps)
@@ -142,7 +154,7 @@ def _merged(
     # If sizes change which calls it makes, merged nodes would not run together, where most single calls would.
     kind = _sizeless([token for token in key[2:] if type(token) is not int])
     if facts.signatures.setdefault(kind, signature) is not signature:
-        return False
+        return _NotMerged.EVER
     program = Program(steps, results, [x._meta for x in outputs], signature)  # type: ignore[attr-defined]
     tape.note_constants(program.held)
     del tape.pending[start:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,13 +59,13 @@ class Unrecordable(Exception):
 
 
 class Entry:
-    """How to record the calls of one key. `known` holds their results if they are the same for all items."""
+    """How to record the calls of one key. They have `shared_results` if those are the same for all items."""
 
-    __slots__ = ("call", "known", "program", "usual")
+    __slots__ = ("call", "gives_one_new_tensor", "program", "shared_results")
 
-    def __init__(self, call: Call, program: Program | None = None, known: list[Shared] | None = None) -> None:
-        self.call, self.program, self.known = call, program, known
-        self.usual = program if call.container is None and not call.is_view else None  # it gives one new tensor
+    def __init__(self, call: Call, program: Program | None = None, shared_results: Sequence[Shared] = ()) -> None:
+        self.call, self.program, self.shared_results = call, program, shared_results
+        self.gives_one_new_tensor = call.container is None and not call.is_view
 
 
 class Recorder(TorchFunctionMode):
@@ -96,9 +97,11 @@ class Recorder(TorchFunctionMode):
         entry = self.tape.entries.get(whole := tuple(key))
         if entry is None:
             entry = self.tape.entries[whole] = self._entry(whole, args, kwargs or {}, operands)
-        if entry.usual:
-            return self.add(entry.usual, operands, sys._getframe(1))[0]
-        return self._unusual(entry, args, kwargs or {}, operands)
+        if entry.program is None and not entry.shared_results:
+            return self._cannot_wait(entry.call, args, kwargs or {}, operands)
+        if entry.program and entry.gives_one_new_tensor:
+            return self.add(entry.program, operands, sys._getframe(1))[0]
+        return self._add_views_or_several(entry, args, kwargs or {}, operands)
 
     def outside_mode(self, op: Op, args: Any, kwargs: Any) -> Any:
         """For a lazy tensor in a function that looks for subclasses itself, or in an op that is not recorded."""
@@ -201,21 +204,24 @@ class Recorder(TorchFunctionMode):
         if all(owners) and (call.is_view or op in _REPEATABLE) and call.first_entry is None and not call.is_random:
             results = call([owner.batch.tensor for owner in owners if owner])
             self.tape.note_constants(results)
-            return Entry(call, known=list(map(Shared, results)))
+            return Entry(call, shared_results=list(map(Shared, results)))
         steps, count = [Step(call, tuple(range(len(operands))))], len(operands)
         signature = self.tape.signature((call.signature, scope, *owners))
         return Entry(call, Program(steps, range(count, count + len(call.metas)), call.metas, signature))
 
-    def _unusual(self, entry: Entry, args: Any, kwargs: Any, operands: list[Any]) -> Any:
-        call, program, known = entry.call, entry.program, entry.known
-        if program and not call.is_view:
-            return call.result(self.add(program, operands, sys._getframe(2)))
+    def _cannot_wait(self, call: Call, args: Any, kwargs: Any, operands: list[Any]) -> Any:
+        """For a call that writes, or needs its operands' values."""
         if call.kind is Kind.WRITES:
             return self._write(call, args, kwargs, operands)
-        if call.kind is Kind.EAGER:
-            if call.op == _REQUIRES_GRAD:
-                return call.inputs[0].requires_grad
-            return self.eager.run(call.op, args, kwargs)
+        if call.op == _REQUIRES_GRAD:
+            return call.inputs[0].requires_grad
+        return self.eager.run(call.op, args, kwargs)
+
+    def _add_views_or_several(self, entry: Entry, args: Any, kwargs: Any, operands: list[Any]) -> Any:
+        """For a call that gives views, several tensors, or results that all items share."""
+        call, program = entry.call, entry.program
+        if program and not call.is_view:
+            return call.result(self.add(program, operands, sys._getframe(2)))
         if call.name == "unbind" and not (args[1:] or [kwargs.get("dim")])[0]:
             current.size_reads += 1
             # Entry by entry, so that items of different lengths make the same calls.
@@ -227,7 +233,10 @@ class Recorder(TorchFunctionMode):
         viewed = operands[alias or 0]
         if call.is_view and type(viewed) is torch.Tensor and not (viewed.requires_grad or self.is_tracing):
             return self.eager.run(call.op, args, kwargs)  # a real view costs less than a node
-        outputs = self.add(program, operands, sys._getframe(2)) if program else list(map(self._known, known or ()))
+        if program:
+            outputs = self.add(program, operands, sys._getframe(2))
+        else:
+            outputs = list(map(self._lazy_for, entry.shared_results))
         if program and type(viewed) is Lazy:
             viewed._view_uses += 1
         origin = None
@@ -249,7 +258,7 @@ class Recorder(TorchFunctionMode):
             x._views = []
         return x._views
 
-    def _known(self, shared: Shared) -> Lazy:
+    def _lazy_for(self, shared: Shared) -> Lazy:
         lazy = new_lazy(shared.batch, shared.meta)
         lazy._token = shared
         self.tape.fresh.append(weakref.ref(lazy))

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from ..adapters.example import Call
+from ..adapters.example import ExampleInput
 from ..measure import waste
 from ..measure.inspection import shown
 from .batches import add_text_arguments, padded, tokens_of
@@ -39,13 +39,13 @@ def inspect(console: Console, arguments: argparse.Namespace) -> int:
         raise ValueError("--column picks from a file. Name one with --text.")
     lines = read_examples(arguments.text, arguments.column) if arguments.text else manual_paragraphs()
     model, tokenizer = open_model(arguments.model, arguments.allow_pickle, arguments.trust_remote_code)
-    by_length: list[Call] = []
+    by_length: list[ExampleInput] = []
     texts = random.Random(0).sample(lines, min(arguments.batch, len(lines)))
     if model.main_input_name == "input_ids":
         inputs = padded(model, tokens_of(model, tokenizer, texts, arguments.model))
         pool = random.Random(0).sample(lines, min(_SORTED_BATCHES * arguments.batch, len(lines)))
         batches = _sorted_batches(tokens_of(model, tokenizer, pool, arguments.model), arguments.batch)
-        by_length = [Call((), padded(model, items)) for items in batches]
+        by_length = [ExampleInput((), padded(model, items)) for items in batches]
     elif model.main_input_name == "pixel_values" and not arguments.text:
         inputs, texts = {"pixel_values": random_images(model, arguments.batch)}, []
     else:
@@ -53,7 +53,9 @@ def inspect(console: Console, arguments: argparse.Namespace) -> int:
             f"{arguments.model} takes {model.main_input_name}, not text. Call gapless.inspect from Python."
         )
     try:
-        found = waste.measure(model, Call((), inputs), by_length, lambda step: print(f"{step}...", file=sys.stderr))
+        found = waste.measure(
+            model, ExampleInput((), inputs), by_length, lambda step: print(f"{step}...", file=sys.stderr)
+        )
     except (RuntimeError, TypeError, IndexError, AttributeError) as error:
         raise ValueError(f"{arguments.model} fails on this batch: {first_line(error)}") from None
     found.name, found._texts = arguments.model, texts

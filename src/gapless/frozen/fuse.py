@@ -13,7 +13,7 @@ from ..kernels.linear import Weights
 from ..kernels.rowwise import Formula, apply
 from .graph import Node
 from .lowering import Shared
-from .steps import Attention, Call, Export, Import, Kernel, Map, Product, Read, Step, Weighing
+from .steps import Attention, Export, Import, Kernel, Map, Product, Read, Step, TorchOp, Weighing
 from .views import Buffer, contiguous_strides
 from .weights import Sparse
 
@@ -43,7 +43,7 @@ def fuse(steps: list[Step], wanted: Sequence[Node], shared: Shared) -> list[Step
 
 
 def written_by(step: Step) -> Buffer | Node:
-    if isinstance(step, Call | Export):
+    if isinstance(step, TorchOp | Export):
         return step.node
     assert isinstance(step, Kernel | Import)
     return step.out

@@ -7,7 +7,7 @@ from .fuse import written_by
 from .graph import Node, Uncapturable, in_order
 from .sizes import Size, symbols_of
 from .sources import Sources
-from .steps import Attention, Call, Export, Grid, Map, Pick, RowIndex, Step, Unfold, Weighing
+from .steps import Attention, Export, Grid, Map, Pick, RowIndex, Step, TorchOp, Unfold, Weighing
 from .views import Buffer, View, axis_dims
 
 
@@ -38,7 +38,7 @@ class Itemwise:
 
     def steps(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            if isinstance(step, Call):
+            if isinstance(step, TorchOp):
                 shapes = [size for operand in step.node.operands() for size in operand.shape]
                 if self._is_ragged([*step.node.leaves(), *shapes]):
                     _refuse(step.node.name)

@@ -14,7 +14,7 @@ from .graph import Graph, Node
 from .rewrite import key_of
 from .sizes import Size
 from .sources import Sources, sources_of
-from .steps import Call, Export, Import, Map, Read, Step
+from .steps import Export, Import, Map, Read, Step, TorchOp
 from .views import Axis, Buffer, Columns, View, contiguous_strides, new_view, run_of
 from .weights import FrozenWeight, Matrix, matrix_of
 from .widen import stored
@@ -59,7 +59,7 @@ class Lowering:
             return
         for operand in node.operands():
             self.export(operand)
-        self.steps.append(Call(node))
+        self.steps.append(TorchOp(node))
 
     def export(self, node: Node) -> None:
         if node in self.views and node not in self._exported:

@@ -20,7 +20,7 @@ from .lowering import Lowering, Shared
 from .rewrite import simplify
 from .rows import Rows
 from .sizes import is_symbolic
-from .steps import Attention, Call, Export, Import, Kernel, Map, Mask, Step, Unfold, Weighing
+from .steps import Attention, Export, Import, Kernel, Map, Mask, Step, TorchOp, Unfold, Weighing
 from .views import Buffer, Space, axis_dims, new_view
 
 
@@ -53,7 +53,7 @@ class Program:
         self.mask_inputs = sorted(frozenset[int]().union(*(self.sources[bias].inputs for bias in biases)))
         self.early_checks = [node for node in graph.checks if self.is_early(node)]
         self.early_imports = [step for step in steps if isinstance(step, Import) and self.is_early(step.node)]
-        steps = [step for step in steps if not (isinstance(step, Call | Import) and self.is_early(step.node))]
+        steps = [step for step in steps if not (isinstance(step, TorchOp | Import) and self.is_early(step.node))]
         # What needs no kernel runs first, so that the kernels follow each other.
         self.steps = sorted(steps, key=self._needs_a_kernel)
         needed = [x for step in steps for x in step.reads() if isinstance(x, Node)] + graph.outputs
@@ -87,12 +87,14 @@ class Program:
 
     def torch_calls(self) -> Counter[str]:
         """The ops that torch runs on the results of kernels."""
-        return Counter(step.node.name for step in self.steps if isinstance(step, Call) and self._needs_a_kernel(step))
+        return Counter(
+            step.node.name for step in self.steps if isinstance(step, TorchOp) and self._needs_a_kernel(step)
+        )
 
     def _needs_a_kernel(self, step: Step) -> bool:
         if isinstance(step, Import) and step.node.number is not None:
             return False
-        return not isinstance(step, Call | Import) or self.sources[step.node].is_late
+        return not isinstance(step, TorchOp | Import) or self.sources[step.node].is_late
 
     def _stages(self) -> list[tuple[list[Any], list[Node | Buffer]]]:
         """Each run of kernels and each other step, with the tensors that nothing needs after it."""

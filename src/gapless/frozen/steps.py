@@ -66,7 +66,7 @@ class Step:
 
 
 @dataclass(eq=False)
-class Call(Step):
+class TorchOp(Step):
     node: Node
 
     def reads(self) -> list[Buffer | Node]:

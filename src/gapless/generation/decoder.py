@@ -18,7 +18,7 @@ from ..frozen.graph import Node, Uncapturable
 from ..frozen.lowering import Lowering, Shared
 from ..frozen.rewrite import simplify
 from ..frozen.sizes import Values, is_symbolic, symbols_of
-from ..frozen.steps import Attention, Call, Export, Grid, Import, Kernel, Map, Product, RowIndex, Step
+from ..frozen.steps import Attention, Export, Grid, Import, Kernel, Map, Product, RowIndex, Step, TorchOp
 from ..frozen.views import Axis, Buffer, Columns, View
 from ..frozen.widen import stored, widen
 
@@ -111,7 +111,7 @@ class Decoder:
 
     def _check(self, steps: list[Step]) -> None:
         for step in steps:
-            if isinstance(step, Call) and not self._is_early(step.node) and stored(step.node) is not self.inputs[3]:
+            if isinstance(step, TorchOp) and not self._is_early(step.node) and stored(step.node) is not self.inputs[3]:
                 raise Uncapturable(f"no kernel runs its {step.node.name} on each token")
             if isinstance(step, Kernel) and not self._keeps_rows_apart(step):
                 raise Uncapturable("more than its attention mixes the tokens")

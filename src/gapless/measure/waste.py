@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..adapters import AccelerateReport, accelerate, restore
-from ..adapters.example import Call
+from ..adapters.example import ExampleInput
 from ..calls import evaluating, tensors_of
 from ..ragged import RaggedTensor
 from ..ragged.trees import mapped
@@ -35,15 +35,17 @@ def inspect(model: nn.Module, /, *args: Any, **kwargs: Any) -> Inspection:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"inspect needs a torch.nn.Module, not a {type(model).__name__}.")
-    return measure(model, Call(args, kwargs), [], lambda step: None)
+    return measure(model, ExampleInput(args, kwargs), [], lambda step: None)
 
 
-def measure(model: nn.Module, given: Call, by_length: list[Call], begin: Callable[[str], None]) -> Inspection:
+def measure(
+    model: nn.Module, given: ExampleInput, by_length: list[ExampleInput], begin: Callable[[str], None]
+) -> Inspection:
     """`by_length` are batches of items of similar length, which are only timed. `begin` is told of each step."""
     begin("copying the model")
     stock, (args, kwargs) = restore(_copy(model)), given
     densify(stock, [w for w in weights_of(stock) if w.sites[0].slot and not vars(w.sites[0].module).get("activation")])
-    padded = Call(*mapped(lambda x: x.padded() if isinstance(x, RaggedTensor) else x, (args, kwargs)))
+    padded = ExampleInput(*mapped(lambda x: x.padded() if isinstance(x, RaggedTensor) else x, (args, kwargs)))
     fast, report = _copy(stock), AccelerateReport()
     with evaluating(stock), evaluating(fast), _least_tracking(stock, padded):
         runs = {"before": partial(padded.run, stock), "after": partial(given.run, fast)}
@@ -83,7 +85,7 @@ def _timed(runs: dict[str, Any], device: str) -> list[float]:
     return [statistics.median(times) for times in interleave(runs, _ROUNDS, _SECONDS, device).values()]
 
 
-def _run_all(calls: list[Call], model: nn.Module) -> None:
+def _run_all(calls: list[ExampleInput], model: nn.Module) -> None:
     for call in calls:
         call.run(model)
 
@@ -94,7 +96,7 @@ def _copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(x): x.detach().clone() for x in held if not x.is_leaf})
 
 
-def _least_tracking(model: nn.Module, call: Call) -> contextlib.AbstractContextManager[Any]:
+def _least_tracking(model: nn.Module, call: ExampleInput) -> contextlib.AbstractContextManager[Any]:
     """No autograd, unless the model needs it, as a potential does for its forces."""
     try:
         with torch.no_grad():

@@ -18,7 +18,7 @@ from .tensor import RaggedTensor, items_of
 from .trees import leaves, mapped
 
 _UNCHECKED = ("lu_unpack", "segment_reduce")
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def item_by_item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -53,11 +53,11 @@ def item_by_item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return mapped(lambda _: _assemble(op, first, *next(columns)), results[0])
 
 
-def _invoke(op: Op, call: Call) -> Any:
+def _invoke(op: Op, call: Arguments) -> Any:
     return op(*call[0], **call[1])
 
 
-def _refuse_batch_dim(op: Op, x: RaggedTensor, call: Call) -> None:
+def _refuse_batch_dim(op: Op, x: RaggedTensor, call: Arguments) -> None:
     bound = (defaults | dict(zip(defaults, call[0], strict=False)) | call[1] for defaults in signatures(name_of(op)))
     named = [call[1], *bound]
     dims = [arguments[key] for arguments in named for key in ("dim", "dims", "dim1", "dim2") if key in arguments]
@@ -65,7 +65,7 @@ def _refuse_batch_dim(op: Op, x: RaggedTensor, call: Call) -> None:
         raise mixes_items(op, "along the batch dim would mix the items")
 
 
-def _for_item(call: Call, item: int, items: dict[int, list[torch.Tensor]], split: dict[int, int]) -> Call:
+def _for_item(call: Arguments, item: int, items: dict[int, list[torch.Tensor]], split: dict[int, int]) -> Arguments:
     """The call for a batch of one. `split` names the dense operands that are per item, and their batch dims."""
 
     def alone(leaf: Any) -> Any:
@@ -81,7 +81,7 @@ def _for_item(call: Call, item: int, items: dict[int, list[torch.Tensor]], split
 
 
 def _study(
-    op: Op, call: Call, first: RaggedTensor, items: dict[int, list[torch.Tensor]]
+    op: Op, call: Arguments, first: RaggedTensor, items: dict[int, list[torch.Tensor]]
 ) -> tuple[dict[int, int], list[int | None]]:
     """Which dense operands to split by item, and the batch dim of each result."""
     count, at = first._form.layout.batch, first._form.batch_dim
@@ -106,7 +106,7 @@ def _study(
     raise mixes_items(op, "has no rule for ragged batches, and does not work on each item alone") from failure
 
 
-def _probe(op: Op, call: Call, alone: Call, split: dict[int, int], size: int) -> list[int | None] | None:
+def _probe(op: Op, call: Arguments, alone: Arguments, split: dict[int, int], size: int) -> list[int | None] | None:
     """Each result's batch dim, or None if a batch of `size` variants of one item differs from each alone."""
 
     def batch_dim(leaf: Any) -> int | None:

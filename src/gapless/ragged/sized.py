@@ -20,7 +20,7 @@ from .stand_ins import Prefix, Separate, StandIn, as_batch, parts_of, prefix, se
 from .tensor import stored
 from .trees import leaves, mapped
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _TAKE_SIZES = frozenset(named("expand broadcast_to repeat view reshape"))
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _LIKE_ANOTHER = {
@@ -103,7 +103,7 @@ def _likely_rows(op: Op, dense: list[Any], uneven: list[Any], count: int, origin
     return rows
 
 
-def _broadcast(op: Op, call: Call, dense: list[Any], rows: dict[int, int], count: int) -> Any:
+def _broadcast(op: Op, call: Arguments, dense: list[Any], rows: dict[int, int], count: int) -> Any:
     """One call for the whole batch. NotImplemented if a size stands where the op takes only a number."""
     args, kwargs = call
     like = next(x for x in dense if id(x) in rows)
@@ -130,7 +130,7 @@ def _for_item(leaf: Any, item: int, parts: dict[int, Sequence[torch.Tensor]]) ->
     return parts[id(leaf)][item] if id(leaf) in parts else leaf
 
 
-def _invoke(op: Op, call: Call, item: int) -> Any:
+def _invoke(op: Op, call: Arguments, item: int) -> Any:
     try:
         return op(*call[0], **call[1])
     except Exception as error:
@@ -138,7 +138,7 @@ def _invoke(op: Op, call: Call, item: int) -> Any:
         raise
 
 
-def _with_batch_dim(op: Op, call: Call, rows: dict[int, int], count: int, origin: Origin) -> Any:
+def _with_batch_dim(op: Op, call: Arguments, rows: dict[int, int], count: int, origin: Origin) -> Any:
     """Runs each item as a batch of one. The result's batch dim is the one that grows in a batch of two."""
     args, kwargs = call
     if op in _TAKE_SIZES and not rows and isinstance(args[0], StandIn) and len(args) > 1:
@@ -183,7 +183,7 @@ def _joined(op: Op, parts: Sequence[Any], doubled: Any) -> torch.Tensor:
     return result
 
 
-def _with_no_batch_dim(op: Op, call: Call, count: int, origin: Origin) -> Any:
+def _with_no_batch_dim(op: Op, call: Arguments, count: int, origin: Origin) -> Any:
     args, kwargs = call
     first, writes = args[0] if args else None, is_write(op, kwargs)
     if writes and (not isinstance(first, StandIn) or first._is_borrowed):
@@ -224,7 +224,7 @@ def _collected(op: Op, parts: Sequence[Any], origin: Origin, borrowed: set[int])
     raise disagreement(f"a tensor that was made from a ragged size gives each item its own {name_of(op).strip('_')}")
 
 
-def _by_prefix_rule(op: Op, call: Call, origin: Origin) -> tuple[Any] | None:
+def _by_prefix_rule(op: Op, call: Arguments, origin: Origin) -> tuple[Any] | None:
     args, kwargs = call
     if op not in PREFIX_RULES or not args or not {Separate, Each}.isdisjoint(map(type, leaves(call))):
         return None

@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from ...kernels.devices import on_device
-from ...kernels.linear import linear as fast_linear
 from ...kernels.operator import PER_TOKEN, PER_TOKEN_OF_ALL
 from ...ragged import RaggedTensor
 from ...ragged.dispatch import Op
 from ...ragged.masks import additive
 from ...ragged.rules.einsum import letters_of
 from ...ragged.tensor import stored
+from ...torch_private import is_any_autocast_enabled
 from ..batches import from_values
+from ..calls import tensors_in
 from ..draws import dropped
 from .pointwise import pointwise
 from .table import Each, Group, require, require_shared, rule
@@ -25,7 +26,8 @@ from .table import Each, Group, require, require_shared, rule
 def on_last_dims(op: Op, group: Group, x: Any, *args: Any, **kwargs: Any) -> Any:
     require_shared(*args, *kwargs.values())
     require(not kwargs.get("scale_grad_by_freq"), "its gradient counts the words in each call")
-    return (fast_linear if op is F.linear else op)(x.tensor, *args, **kwargs)
+    own: dict[Op, Op] = {F.linear: group.weights.linear, F.embedding: group.weights.embedding}
+    return own.get(op, op)(x.tensor, *args, **kwargs)
 
 
 rule(*PER_TOKEN_OF_ALL)(pointwise)
@@ -35,9 +37,9 @@ rule(*PER_TOKEN_OF_ALL)(pointwise)
 def matmul(op: Op, group: Group, a: Any, b: Any) -> torch.Tensor:
     a, b = (b, a) if op is torch.Tensor.__rmatmul__ else (a, b)
     if not isinstance(b, Each) and b.dim() <= 2:
-        return a.tensor @ b
+        return group.weights.times(a.tensor, b)
     if not isinstance(a, Each) and a.dim() <= 2 and b.dim() == 1:
-        return b.tensor @ a.t()
+        return group.weights.linear(b.tensor, a) if a.dim() == 2 else b.tensor @ a
     rank = max(a.dim(), b.dim(), 2)
     left, right = (
         Each(group.every(x).unsqueeze(dim) if x.dim() == 1 else group.every(x)).with_rank(rank)
@@ -167,8 +169,27 @@ def cell(op: Op, group: Group, x: Any, state: Any, *weights: Any) -> Any:
     require_shared(*weights)
     require(group.is_uniform, "each call is a batch of its own size")
     x, *states = (group.every(part).flatten(0, 1) for part in (x, *(state if op is torch.lstm_cell else [state])))
-    found = op(x, states if op is torch.lstm_cell else states[0], *weights)
-    return [part.unflatten(0, (group.size, -1)) for part in (found if op is torch.lstm_cell else [found])]
+    if x.is_cpu and not is_any_autocast_enabled():  # where torch has no fused kernel either
+        of_input, of_state = group.weights.linear(x, *weights[::2]), group.weights.linear(states[0], *weights[1::2])
+        found = _cell_gates(op, of_input, of_state, states[-1])
+    else:
+        found = tensors_in(op(x, states if op is torch.lstm_cell else states[0], *weights))
+    return [part.unflatten(0, (group.size, -1)) for part in found]
+
+
+def _cell_gates(op: Op, of_input: torch.Tensor, of_state: torch.Tensor, state: torch.Tensor) -> list[torch.Tensor]:
+    """A cell after its two products. For an LSTM, `state` is the memory."""
+    if op is torch.gru_cell:
+        width = state.size(1)
+        reset, keep = (of_input[:, : 2 * width] + of_state[:, : 2 * width]).sigmoid().chunk(2, 1)
+        content = (of_input[:, 2 * width :] + reset * of_state[:, 2 * width :]).tanh()
+        return [content + keep * (state - content)]
+    gates = of_input + of_state
+    if op is not torch.lstm_cell:
+        return [gates.tanh() if op is torch.rnn_tanh_cell else gates.relu()]
+    write, keep, content, read = gates.chunk(4, 1)
+    memory = keep.sigmoid() * state + write.sigmoid() * content.tanh()
+    return [read.sigmoid() * memory.tanh(), memory]
 
 
 @rule("lstm gru rnn_tanh rnn_relu")

@@ -9,6 +9,7 @@ import torch
 from ...kernels.offsets import Integers
 from ...ragged.dispatch import Op, named, spelled_out
 from ..calls import Call
+from ..weights import Weights
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Op, Callable[..., Any]] = {}
@@ -41,7 +42,8 @@ class Group:
 
     keep: torch.Tensor | None = None
 
-    def __init__(self, calls: list[Call], is_uniform: bool) -> None:
+    def __init__(self, calls: list[Call], is_uniform: bool, weights: Weights) -> None:
+        self.weights = weights
         self.calls, self.first, self.size, self.is_uniform = calls, calls[0], len(calls), is_uniform
 
     def shapes(self, output: int) -> Integers:

@@ -15,7 +15,7 @@ from ..dropout import new_seed
 from ..offsets import Offsets, checked, spans
 from ..operator import FLOATS, Operator, require_alike
 from . import reference
-from .plan import UNLIMITED, Call
+from .plan import UNLIMITED, AttentionArguments
 
 
 def attention(
@@ -76,7 +76,7 @@ def _check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
         )
 
 
-def _check_bias(bias: torch.Tensor, call: Call) -> None:
+def _check_bias(bias: torch.Tensor, call: AttentionArguments) -> None:
     query, queries, keys = call.query, call.queries, call.keys
     if bias.dtype not in FLOATS or bias.device != query.device:
         raise TypeError(
@@ -99,7 +99,7 @@ def _check_bias(bias: torch.Tensor, call: Call) -> None:
         )
 
 
-def _checked_call(*arguments: Any) -> Call:
+def _checked_call(*arguments: Any) -> AttentionArguments:
     query, key, value, query_offsets, key_offsets, bias, seed, scale, before, after, p = arguments
     _check_shapes(query, key, value)
     queries, keys = checked(query_offsets, len(query)), checked(key_offsets, len(key))
@@ -107,7 +107,7 @@ def _checked_call(*arguments: Any) -> Call:
         raise ValueError(f"attention got {queries.count} items of queries but {keys.count} of keys.")
     if not (0 <= before <= UNLIMITED and 0 <= after <= UNLIMITED):
         raise ValueError(f"an attention window must not be negative, but is ({before}, {after}).")
-    call = Call(query, key, value, queries, keys, bias, seed, scale, before, after, p)
+    call = AttentionArguments(query, key, value, queries, keys, bias, seed, scale, before, after, p)
     if bias is not None:
         _check_bias(bias, call)
     if not 0 <= p <= 1:
@@ -136,7 +136,7 @@ def _run_backward(
     return *grads, grad.new_empty(0)
 
 
-def _fold_bias_grad(pair_grad: torch.Tensor, bias: torch.Tensor, call: Call) -> torch.Tensor:
+def _fold_bias_grad(pair_grad: torch.Tensor, bias: torch.Tensor, call: AttentionArguments) -> torch.Tensor:
     """Sums the gradient of each pair into the entry of the bias that it read."""
     pair_grad = pair_grad.sum_to_size(len(pair_grad), bias.size(1))
     if bias.dim() == 2:

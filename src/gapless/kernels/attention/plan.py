@@ -35,7 +35,7 @@ class Variant(NamedTuple):
         return f"{self.dtype}, heads of {dims}" + ", bias" * (self.bias is not None) + ", dropout" * self.dropout
 
 
-class Call(NamedTuple):
+class AttentionArguments(NamedTuple):
     """The checked arguments of one attention."""
 
     query: torch.Tensor

@@ -49,9 +49,9 @@ def matmul(a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None = Non
     """`a @ b` for matrices with any strides, by our kernel where that is faster and no gradient is needed."""
     sizes = sorted((*a.shape, b.size(1)))
     is_suited = a.dtype == b.dtype and a.dtype in DTYPES and a.size(1) == len(b) and sizes[0] > 0
-    if is_suited and are_plain(a, b) and not (is_tracked(a, b) or is_old_batched(a) or is_old_batched(b)):
-        if sizes[1] * sizes[2] >= LEAST_WEIGHTS and _is_faster(a.dtype, _MANY):
-            return _general(a, b, None, (len(a), b.size(1)), out_dtype or a.dtype)
+    is_plain = are_plain(a, b) and not (is_tracked(a, b) or is_old_batched(a) or is_old_batched(b))
+    if is_suited and is_plain and sizes[1] * sizes[2] >= LEAST_WEIGHTS and _is_faster(a.dtype, _MANY):
+        return _general(a, b, None, (len(a), b.size(1)), out_dtype or a.dtype)
     return (a @ b).to(out_dtype or a.dtype)
 
 

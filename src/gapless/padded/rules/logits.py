@@ -25,7 +25,7 @@ _USUAL_OPTIONS = {"weight": None, "size_average": None, "reduce": None, "label_s
 
 
 class Logits(Deferred):
-    """`F.linear(hidden, weight, bias)`, perhaps widened. Any op but a cast, a move of rows or the loss computes them."""
+    """`F.linear(hidden, weight, bias)`, perhaps widened. Only casts, moves of rows and the loss can wait."""
 
     def __init__(
         self, hidden: Packed | Dense, weight: torch.Tensor, bias: torch.Tensor | None, like: torch.Tensor

@@ -13,17 +13,17 @@ from ....dtypes import compute_dtype
 from ....jit import Launch, current_target
 from ...dropout.cpu import Dropper
 from ...memory import new_result
-from ..plan import Call, Problem, Variant, backward_plan, forward_plan, pair_strides
+from ..plan import AttentionArguments, Problem, Variant, backward_plan, forward_plan, pair_strides
 from .backward import attention_backward
 from .forward import attention_forward
 from .steps import Heads, tiling
 
 
-def _problem(call: Call, heads: int) -> Problem:
+def _problem(call: AttentionArguments, heads: int) -> Problem:
     return Problem(call.queries, call.keys, heads, call.before, call.after, torch.get_num_threads())
 
 
-def _arguments(call: Call, out: torch.Tensor, stats: torch.Tensor) -> dict[str, Any]:
+def _arguments(call: AttentionArguments, out: torch.Tensor, stats: torch.Tensor) -> dict[str, Any]:
     total, heads, _ = call.query.shape
     found = Heads.arguments(query=call.query, key=call.key, value=call.value, out=out)
     found.update(stats=stats, total=total, heads=heads, group=heads // call.key.size(1))
@@ -35,7 +35,7 @@ def _arguments(call: Call, out: torch.Tensor, stats: torch.Tensor) -> dict[str, 
     return found
 
 
-def run_forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+def run_forward(call: AttentionArguments) -> tuple[torch.Tensor, torch.Tensor]:
     variant, (total, heads, _) = call.variant, call.query.shape
     out = new_result((total, heads, variant.value_dim), variant.dtype)
     stats = new_result((heads, 2, total), compute_dtype(variant.dtype))
@@ -57,7 +57,7 @@ def forward_launch(variant: Variant, problem: Problem, **fixed: Any) -> Launch:
 
 
 def run_backward(
-    call: Call, grad: torch.Tensor, out: torch.Tensor, stats: torch.Tensor, bias_grad: bool
+    call: AttentionArguments, grad: torch.Tensor, out: torch.Tensor, stats: torch.Tensor, bias_grad: bool
 ) -> tuple[torch.Tensor, ...]:
     """The gradients of query, key, value and, as `(pairs, heads)`, the bias. The last is empty unless asked for."""
     variant, (total, heads, dim) = call.variant, call.query.shape

@@ -14,7 +14,7 @@ from ...first_run import Draw, guarded
 from ...memory import unit_stride
 from ...offsets import Offsets, of_lengths
 from .. import reference
-from ..plan import UNLIMITED, Call, Variant, pair_strides, tile_table
+from ..plan import UNLIMITED, AttentionArguments, Variant, pair_strides, tile_table
 from .kernels import attention_backward_keys, attention_backward_queries, attention_forward
 
 _LONGEST = 2**29  # of an item: positions within it are 32 bits wide
@@ -40,7 +40,7 @@ def _table(queries: Offsets, keys: Offsets, of_keys: bool, rows: int, device: to
     return on_device(tile_table(queries, keys, of_keys, rows), device)
 
 
-def _launch(kernel: GpuKernel, call: Call, **tensors: torch.Tensor | None) -> None:
+def _launch(kernel: GpuKernel, call: AttentionArguments, **tensors: torch.Tensor | None) -> None:
     (total, heads, dim), device, of_keys = call.query.shape, call.query.device, kernel is attention_backward_keys
     if max(call.queries.longest, call.keys.longest) > _LONGEST:
         raise ValueError(f"attention on a GPU takes items of at most {_LONGEST} positions. Cut the longer ones.")
@@ -73,21 +73,23 @@ def _launch(kernel: GpuKernel, call: Call, **tensors: torch.Tensor | None) -> No
     )
 
 
-def sample_call(draw: Draw, variant: Variant) -> Call:
+def sample_call(draw: Draw, variant: Variant) -> AttentionArguments:
     queries, keys = of_lengths([3, 0, 70, 2]), of_lengths([9, 2, 67, 0])
     shapes = (queries.total, 2, variant.dim), (keys.total, 1, variant.dim), (keys.total, 1, variant.value_dim)
     q, k, v = (draw(variant.dtype, *shape) for shape in shapes)
     bias = draw(variant.bias, 1, 2, 70, 67) if variant.bias else None
     seed = torch.tensor(2**62 + 12345, device="cpu") if variant.dropout else None
-    return Call(q, k, v, queries, keys, bias, seed, max(variant.dim, 1) ** -0.5, 60, UNLIMITED, 0.25 * variant.dropout)
+    return AttentionArguments(
+        q, k, v, queries, keys, bias, seed, max(variant.dim, 1) ** -0.5, 60, UNLIMITED, 0.25 * variant.dropout
+    )
 
 
-def _new_stats(call: Call) -> torch.Tensor:
+def _new_stats(call: AttentionArguments) -> torch.Tensor:
     total, heads, _ = call.query.shape
     return call.query.new_empty((heads, 2, total), dtype=compute_dtype(call.query.dtype))
 
 
-def _reference_forward(call: Call) -> tuple[torch.Tensor, None]:
+def _reference_forward(call: AttentionArguments) -> tuple[torch.Tensor, None]:
     return reference.attention(*call.plain).contiguous(), None
 
 
@@ -98,13 +100,13 @@ def _reference_forward(call: Call) -> tuple[torch.Tensor, None]:
     sample=lambda draw, variant: [sample_call(draw, variant)],
     examples=[(variant,) for variant in _EXAMPLES],
 )
-def _forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+def _forward(call: AttentionArguments) -> tuple[torch.Tensor, torch.Tensor]:
     out, stats = call.query.new_empty((*call.query.shape[:2], call.value.size(2))), _new_stats(call)
     _launch(attention_forward, call, out=out, stats=stats)
     return out, stats
 
 
-def run_forward(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+def run_forward(call: AttentionArguments) -> tuple[torch.Tensor, torch.Tensor]:
     """The reference leaves no statistics. With zeros for them, backward fails its own check and needs none."""
     out, stats = _forward(call)
     return out, _new_stats(call).zero_() if stats is None else stats
@@ -123,7 +125,7 @@ def _sample_backward(draw: Draw, variant: Variant, bias_grad: bool, _: bool) -> 
     examples=[(variant, variant.bias is not None, True) for variant in _EXAMPLES],
 )
 def run_backward(
-    call: Call, grad: torch.Tensor, out: torch.Tensor, stats: torch.Tensor, bias_grad: bool
+    call: AttentionArguments, grad: torch.Tensor, out: torch.Tensor, stats: torch.Tensor, bias_grad: bool
 ) -> tuple[torch.Tensor, ...]:
     """The gradients of query, key, value and, as `(pairs, heads)`, the bias. The last is empty unless asked for."""
     query_grad, key_grad, value_grad = (x.new_empty(x.shape) for x in call[:3])

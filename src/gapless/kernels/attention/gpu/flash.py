@@ -8,7 +8,7 @@ from ...first_run import Draw, guarded
 from ...memory import unit_stride
 from ...offsets import of_lengths
 from .. import reference
-from ..plan import UNLIMITED, Call
+from ..plan import UNLIMITED, AttentionArguments
 
 EXAMPLES = [(torch.bfloat16, 64, UNLIMITED, UNLIMITED), (torch.float16, 128, UNLIMITED, 0), (torch.float16, 32, 5, 5)]
 _WIDEST = 128  # head: past it, some GPUs have no flash backward
@@ -25,7 +25,7 @@ def is_available(device: torch.device) -> bool:
     )
 
 
-def applies(call: Call) -> bool:
+def applies(call: AttentionArguments) -> bool:
     """It counts a window from an item's end, not its start. The two agree where there are as many keys as queries."""
     (_, heads, dim), queries, keys = call.query.shape, call.queries, call.keys
     return (
@@ -45,16 +45,16 @@ def applies(call: Call) -> bool:
     )
 
 
-def _kind(call: Call) -> tuple[torch.dtype, int, int, int]:
+def _kind(call: AttentionArguments) -> tuple[torch.dtype, int, int, int]:
     """Each side of the window is nothing, something or unlimited."""
     before, after = (limit if limit in (0, UNLIMITED) else 5 for limit in (call.before, call.after))
     return call.query.dtype, call.query.size(2), before, after
 
 
-def _sample(draw: Draw, dtype: torch.dtype, dim: int, before: int, after: int) -> list[Call]:
+def _sample(draw: Draw, dtype: torch.dtype, dim: int, before: int, after: int) -> list[AttentionArguments]:
     offsets = of_lengths([3, 70, 1])
     q, k, v = (draw(dtype, offsets.total, 2, dim) for _ in range(3))
-    return [Call(q, k, v, offsets, offsets, None, None, 0.5 * dim**-0.5, before, after, 0.0)]
+    return [AttentionArguments(q, k, v, offsets, offsets, None, None, 0.5 * dim**-0.5, before, after, 0.0)]
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:
@@ -70,7 +70,7 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
     sample=_sample,
     examples=[],  # it is no Triton kernel, and not every GPU has it
 )
-def attend(call: Call) -> torch.Tensor:
+def attend(call: AttentionArguments) -> torch.Tensor:
     """Differentiable."""
     (q, k, v), queries, keys = map(_aligned, call[:3]), call.queries, call.keys
     before, after = (-1 if limit >= keys.longest else limit for limit in (call.before, call.after))

@@ -74,7 +74,9 @@ def _task_size(rows: int, columns: int, threads: int) -> tuple[int, int]:
         tasks = -(-rows // height) * -(-columns // width)
         return -(-tasks // threads) * (height + 20) * (width + 20)
 
-    return min(((h, w) for h in sizes(rows, _ROWS, tile_rows) for w in sizes(columns, _COLUMNS, tile_columns)), key=finish)
+    return min(
+        ((h, w) for h in sizes(rows, _ROWS, tile_rows) for w in sizes(columns, _COLUMNS, tile_columns)), key=finish
+    )
 
 
 def launch(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
@@ -84,4 +86,6 @@ def launch(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: tor
     strides = dict(zip(("a_row", "a_column", "b_row", "b_column"), a.stride() + b.stride(), strict=True))
     sizes = {"rows": rows, "depth": depth, "columns": columns, "height": height, "width": width}
     tasks = -(-rows // height) * -(-columns // width)
-    general_product(a.dtype, out.dtype).launch(tasks, rows * depth * columns, a=a, b=b, bias=bias, out=out, **strides, **sizes)
+    general_product(a.dtype, out.dtype).launch(
+        tasks, rows * depth * columns, a=a, b=b, bias=bias, out=out, **strides, **sizes
+    )
