@@ -47,3 +47,24 @@ def test_a_weight_that_changes_before_backward_raises():
         layer.weight.mul_(2)
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
+
+
+def test_the_last_calls_of_items_that_end_at_different_times_run_together():
+    layer, report, kept = nn.Linear(3, 3), gl.MapReport(), {}
+
+    def fn(steps):
+        x = torch.ones(3)
+        for step in range(steps):
+            x = layer(x + kept.get(step, 0))
+            x.sum().item()
+        kept[steps + 1] = x * (steps == 2)  # later items read one finished item's last call
+        return x.cos().sum()
+
+    found = gl.map(fn, [1, 2, 3, 4, 5], interleave=True, report=report)
+    kept.clear()
+    expected = list(map(fn, [1, 2, 3, 4, 5]))
+    assert_close(*([sum(x), *torch.autograd.grad(sum(x[1:]), layer.weight)] for x in (found, expected)))
+    kept.clear()
+    gl.map(lambda n: ([layer(torch.ones(3)).sum().item() for _ in range(n)], layer.bias.mul(n).cos()), range(1, 9),
+           interleave=True, report=(report := gl.MapReport()))  # fmt: skip
+    assert not any(name == "cos" for name, _ in report.alone)

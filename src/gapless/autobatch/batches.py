@@ -92,6 +92,23 @@ class Batch:
         return found
 
 
+class Integer(Batch):
+    """`torch.tensor(value)`, such as a word's id. It stays a Python number, so a group's become one tensor at once."""
+
+    size, is_dense = None, False
+
+    def __init__(self, value: int, device: torch.device) -> None:
+        self.value, self.device = value, device
+
+    @cached_property
+    def tensor(self) -> torch.Tensor:  # type: ignore[override]
+        return on_device(np.array([self.value], dtype=np.int64), self.device).reshape(()).clone()
+
+    @property
+    def source(self) -> torch.Tensor:  # type: ignore[override]
+        return self.tensor
+
+
 Row = tuple[Batch, int]
 Column = Batch | list[Row]  # one operand of each call of a group, in order
 
@@ -119,6 +136,10 @@ def gathered(column: Column, is_uniform: bool) -> Batch:
     """`is_uniform` says that all rows have one shape."""
     if isinstance(column, Batch):
         return column
+    integers = [batch for batch, _ in column if type(batch) is Integer]
+    if len(integers) == len(column):
+        values = [integer.value for integer in integers]
+        return Batch(on_device(np.array(values, dtype=np.int64), integers[0].device), len(column))
     places: dict[Batch, list[int]] = defaultdict(list)
     for place, (batch, _) in enumerate(column):
         places[batch].append(place)

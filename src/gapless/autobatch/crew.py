@@ -37,10 +37,11 @@ class Worker:
         self.signal: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=contextvars.copy_context().run, args=(self._work,), daemon=True)
         self._arguments: Any = None
+        self.needed: Sequence[Node] | None = None  # what it waits for; None for all that is recorded
 
     def wait(self, needed: Sequence[Node] | None = None) -> None:
-        """Until all that is recorded has run."""
-        crew, items = self._crew, self._crew.items
+        """Until these nodes have run, or else all that are recorded."""
+        crew, items, self.needed = self._crew, self._crew.items, needed
         before = contents(self._arguments) if items.runs_code and not items.is_exhausted else None
         if not crew.has_dropped(self.item):
             crew.signal.put(self)
@@ -148,12 +149,20 @@ class Crew:
                 stream.close()
 
     def _run_round(self) -> None:
-        self.tape.flush()
+        if self.tape.is_full() or any(worker.needed is None for worker in self.waiting):
+            self.tape.flush()
+        else:
+            needed = [node for worker in self.waiting for node in worker.needed or ()]
+            self.tape.flush_for({worker.item for worker in self.waiting}, needed)
+        for stream in self.torch_streams:
+            stream.look_again()
         self.tape.between_items()
         for worker in sorted(self.waiting, key=lambda worker: worker.item):
             if not worker.needs_turn or worker.item == min(other.item for other in self.waiting):
                 if worker.needs_turn:
                     self.tape.flush()  # earlier items may have recorded more in this round
+                    for stream in self.torch_streams:
+                        stream.look_again()
                 self.waiting.remove(worker)
                 self._hand_over(worker)
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..kernels.spmm import Pattern
 from ..kernels.spmm.reading import Reader
-from ..ragged.dispatch import Op, getters, named, writes_first_operand
+from ..ragged.dispatch import Op, getters, name_of, named, writes_first_operand
 from ..torch_private import (
     is_any_autocast_enabled,
     is_parameter,
@@ -23,7 +23,7 @@ from ..torch_private import (
     without_torch_function,
 )
 from . import catalog
-from .batches import Batch
+from .batches import Batch, Integer
 from .calls import Call, Kind, Meta, State, current_state, meta_of, tensors_in, written
 from .draws import Draw
 from .eager import Eager, Worker
@@ -51,6 +51,7 @@ _OUT_OF_PLACE = {
     if getattr(space, name, None) is op
     and (writes := getattr(space, f"__i{name[2:]}" if name.startswith("__") else f"{name}_", None))
 }
+_LARGEST_INTEGER = 2**63 - 1
 _TRACKING, _NOT_TRACKING = (True, ()), (False, ())
 
 
@@ -83,6 +84,8 @@ class Recorder(TorchFunctionMode):
             return op(args[0]._meta.blank if type(args[0]) is Lazy else args[0], *args[1:], **kwargs or {})
         if self.eager.at_once or is_transformed():
             return self.eager.run(op, args, kwargs or {}, _suspected_targets(op, args, kwargs or {}))
+        if len(args) == 1 and type(args[0]) is int and not kwargs and name_of(op) == "tensor":
+            return self._integer(op, args[0])
         key: list[Any] = [op, self.scope, state()]
         operands: list[Any] = []
         try:
@@ -102,6 +105,18 @@ class Recorder(TorchFunctionMode):
         if entry.program and entry.gives_one_new_tensor:
             return self.add(entry.program, operands, sys._getframe(1))[0]
         return self._add_views_or_several(entry, args, kwargs or {}, operands)
+
+    def _integer(self, op: Op, value: int) -> torch.Tensor:
+        """The first is also made for real, which shows the default device."""
+        meta = self.tape.integer_meta
+        if meta is None or abs(value) > _LARGEST_INTEGER:
+            made = self.eager.make(op, (value,), {})
+            if type(made) is not torch.Tensor or made.dtype != torch.int64:
+                return made
+            self.tape.integer_meta = meta = meta_of(made)
+        lazy = new_lazy(Integer(value, meta.device), meta)
+        self.tape.fresh.append(weakref.ref(lazy))
+        return lazy
 
     def outside_mode(self, op: Op, args: Any, kwargs: Any) -> Any:
         """For a lazy tensor in a function that looks for subclasses itself, or in an op that is not recorded."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..torch_private import version_of
-from .batches import Batch
+from .batches import Batch, Integer
 from .calls import in_state
 from .execute import Executor
 from .graph import Node, Program, Step, Value, located
@@ -62,6 +62,8 @@ class Replay:
     def _value(self, source: Any) -> Value:
         if type(source) is int:
             return self._values[source]
+        if type(source) is Integer:
+            return source
         if type(source) is Batch:
             return self._alias(source.tensor)
         batch, row = source

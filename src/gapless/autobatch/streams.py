@@ -55,8 +55,11 @@ class Stream:
     def _reseed(self) -> None:
         self._generator.seed(self._seeds.getrandbits(32))
 
-    def begin_turn(self, own: Any) -> None:
+    def look_again(self) -> None:
+        """After the shared state has changed between two turns, as when batched calls draw."""
         self._shared = self._generator.glance()
+
+    def begin_turn(self, own: Any) -> None:
         if own is not None:
             self._generator.set(own)
 
@@ -71,6 +74,7 @@ class Stream:
         if item >= self._last[0]:
             self._last = item, state
         self._reseed()
+        self.look_again()
         return state
 
     def close(self) -> None:

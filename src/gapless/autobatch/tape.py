@@ -5,7 +5,7 @@ import operator
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from ..kernels.checksum import row_checksums
 from ..torch_private import storage_id, version_of, without_torch_function
 from .backward import attach
 from .batches import Batch
-from .calls import in_state, meta_of
+from .calls import Meta, in_state, meta_of
 from .changes import Records
 from .collector import Collector
 from .execute import Executor
@@ -53,6 +53,7 @@ class Tape:
         self.fresh: list[weakref.ref[Lazy]] = []  # those that got their node since the last flush
         self.entries: dict[Hashable, Any] = {}  # by an op's key
         self.modules: dict[Hashable, Any] = {}  # by a module call's key
+        self.integer_meta: Meta | None = None  # of `torch.tensor(1)`
         self.parameters: dict[int, Shared] = {}
         # By storage: the item that made it, the last to read it, what pending nodes read, and what any node may.
         self.owners: dict[int, int] = {}
@@ -139,6 +140,29 @@ class Tape:
         found.clear()
         self._run(nodes, None)
         return True
+
+    def flush_for(self, items: Collection[int], needed: Iterable[Node]) -> None:
+        """Runs these items' nodes. Those of finished items wait for the end, when more can run together."""
+        later = [node for node in self.pending if node.item not in items]
+        now, waiting = [node for node in self.pending if node.item in items], set(later)
+        used = (value[0] for node in now for value in node.inputs if type(value) is tuple)
+        if not later or self.failure or not (waiting.isdisjoint(needed) and waiting.isdisjoint(used)):
+            return self.flush()
+        self._require_no_unseen_write()
+        if self.failure:
+            return self.flush()
+        lazies = [x for reference in self.fresh if type(x := reference()) is Lazy]
+        kept = [x for x in lazies if type(x._value) is tuple and x._value[0] in waiting]
+        self.fresh[:] = [weakref.ref(x) for x in lazies if type(x._value) is not tuple or x._value[0] not in waiting]
+        awaited, copies, self.pending[:] = dict(self.awaited), list(self.copies), now
+        del lazies, waiting
+        try:
+            self.flush()
+        finally:
+            self.pending += later
+            self.fresh += map(weakref.ref, kept)
+            self.awaited.update(awaited)
+            self.copies += copies
 
     def flush(self, is_last: bool = False) -> None:
         """After the last, views are taken again from their parents, so they need no values of their own."""
