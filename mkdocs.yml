@@ -6,8 +6,9 @@ theme:
 exclude_docs: results/
 nav:
   - index.md
-  - Guide: [accelerate.md, freeze.md, generation.md, compression.md, transformers.md, ragged.md, loading.md, ops.md,
-            autobatch.md, sparse.md, sparse-files.md, equivariant.md, potentials.md, gpu.md, moving.md, limits.md]
+  - Guide: [accelerate.md, freeze.md, generation.md, fine-tuning.md, compression.md, transformers.md, ragged.md,
+            loading.md, ops.md, autobatch.md, sparse.md, sparse-files.md, equivariant.md, potentials.md,
+            gpu.md, moving.md, limits.md]
   - api.md
   - Benchmarks: [benchmarks.md, freeze-benchmarks.md, ragged-benchmarks.md, autobatch-benchmarks.md, sparse-benchmarks.md,
                  equivariant-benchmarks.md, kernel-benchmarks.md]

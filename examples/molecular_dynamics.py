@@ -1,4 +1,4 @@
-"""Runs molecular dynamics of hot silicon with the pretrained SevenNet-0, stock and accelerated, and plots the energy.
+"""Runs molecular dynamics of hot silicon with the pretrained SevenNet-0, stock and with gapless, and plots the energy.
 
     python examples/molecular_dynamics.py energy.png
 
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms, units
 from ase.build import bulk
+from ase.calculators.calculator import Calculator
 from ase.md.verlet import VelocityVerlet
 from matplotlib.figure import Figure
 from sevenn.calculator import SevenNetCalculator
@@ -21,7 +22,7 @@ import gapless as gl
 STEP_FS, KELVIN = 1.0, 1500
 
 
-def simulate(start: Atoms, calculator: SevenNetCalculator, steps: int) -> tuple[float, np.ndarray]:
+def simulate(start: Atoms, calculator: Calculator, steps: int) -> tuple[float, np.ndarray]:
     """The steps a second, and the total and the potential energy after each step, in meV an atom."""
     atoms, energies = start.copy(), []
     atoms.calc = calculator
@@ -46,8 +47,7 @@ def main() -> None:
     atoms.set_momenta(spread * np.random.default_rng(0).standard_normal((len(atoms), 3)))
     calculator = SevenNetCalculator("7net-0", device="cpu")
     slow, stock = simulate(atoms, calculator, arguments.stock_steps)
-    gl.accelerate(calculator.model)
-    fast, energies = simulate(atoms, calculator, arguments.steps)
+    fast, energies = simulate(atoms, gl.md.Calculator(calculator.model), arguments.steps)
     print(f"{len(atoms)} atoms: {slow:.2f} steps a second stock, {fast:.2f} with gapless ({fast / slow:.1f}x)")
     total, potential = np.ptp(energies, axis=0)
     print(f"the total energy stays within {total:.3f} meV an atom, while the potential energy moves by {potential:.0f}")

@@ -62,7 +62,7 @@ def commands():
 
 
 def public_api():
-    for module in (gl, gl.sparse, eq):
+    for module in (gl, gl.sparse, eq, gl.md):
         for key in sorted(module.__all__):
             name, found = f"{module.__name__}.{key}", getattr(module, key)
             yield from (

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from torch import nn
 from torch.testing import assert_close
 
 import gapless as gl
@@ -123,3 +124,9 @@ def test_a_pipeline_gets_a_frozen_copy_of_its_model(task):
         pairs = zip(ours, theirs, strict=True) if isinstance(theirs, list) else [(ours, theirs)]
         assert all(a == b | {"score": pytest.approx(b["score"], abs=1e-4)} for a, b in pairs)
     assert stock.model is model and report.program_calls == 1 and not report.eager_calls
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_that_holds_a_scripted_module():
+    model, x = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Linear(4, 4)), nn.ReLU()).eval(), torch.randn(3, 4)
+    assert_close(gl.freeze(model)(x), model(x))

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,6 +80,14 @@ def test_pretrained_sevennets(name, modal):
     if modal:
         with pytest.raises(ValueError, match="choose the model's head from 'R2SCAN', 'PBE', not None"):
             gl.md.Calculator(model)
+
+
+def test_the_manuals_samples():
+    needs("sevenn")
+    page, names = (Path(__file__).parents[2] / "docs" / "potentials.md").read_text(), {}
+    exec("\n".join(re.findall(r"```py\n(.*?)```", page, re.S)), names)
+    copper = names["structures"][0]
+    assert names["converged"] == [True, True] and (4 * copper.get_volume()) ** (1 / 3) == pytest.approx(3.63, abs=0.03)
 
 
 def test_a_batch_of_a_new_sevennet_with_a_deep_readout():

@@ -101,7 +101,7 @@ class Integer(Batch):
         self.value, self.device = value, device
 
     @cached_property
-    def tensor(self) -> torch.Tensor:  # type: ignore[override]
+    def tensor(self) -> torch.Tensor:
         return on_device(np.array([self.value], dtype=np.int64), self.device).reshape(()).clone()
 
     @property
