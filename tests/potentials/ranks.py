@@ -90,6 +90,16 @@ def check_dynamics():
         assert lmp.last_thermo()["PotEng"] < before["PotEng"]
 
 
+def check_monte_carlo():
+    """Moves change atoms and their types within one step. Insertions that saw no energy would give mu = 0."""
+    atoms = small.structure(1, (4, 4, 4))
+    lmp = started(atoms, small.network(), small.ELEMENTS)
+    lmp.commands_list(["fix 1 all atom/swap 1 5 1 3000 types 1 2", "fix 2 all widom 1 3 2 7 3e6", "run 2"])
+    assert lmp.extract_fix("1", 0, 1, 1) > 0 and lmp.extract_fix("2", 0, 1, 0) < -500
+    atoms.symbols = [small.ELEMENTS[number - 1] for number in lmp.gather_atoms("type", 0, 1)]
+    assert_same_state(lmp, atoms, small.expected, 1e-6)
+
+
 def check_sevennet():
     from sevenn.calculator import SevenNetCalculator
 

@@ -39,7 +39,7 @@ def gapless(folder, script, *arguments, ranks=2):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("check", ["dynamics", "errors", "sevennet"])
+@pytest.mark.parametrize("check", ["dynamics", "errors", "monte_carlo", "sevennet"])
 def test_ranks(check, ranks):
     done = mpirun(ranks, "-m", "mpi4py", "-m", "tests.potentials.ranks", check)
     assert done.returncode == 0, done.stderr[-3000:]

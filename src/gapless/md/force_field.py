@@ -112,7 +112,7 @@ def wrong_units(lmp: Any) -> str | None:
 
 
 def _wrong_setting(lmp: Any) -> str | None:
-    if lmp.extract_global("pair_style") != "zero":
+    if lmp.extract_global("pair_style") != "hybrid" or lmp.find_pair_neighlist("zero") < 0:
         return f"`pair_style {lmp.extract_global('pair_style')}` has replaced the model's neighbour list. Remove it."
     if lmp.extract_global("respa_levels"):
         return "LAMMPS applies no external forces with `run_style respa`. Use `run_style verlet`."

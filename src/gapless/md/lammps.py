@@ -12,8 +12,8 @@ _OWN_FIXES = ("package_",)  # which LAMMPS makes itself
 def attach(lmp: Any, model: Any, elements: Sequence[str], head: str | None = None) -> None:
     """Makes a model the force field of LAMMPS, on all of its MPI ranks. Call it once the box exists, before any fix.
 
-    It sets `pair_style zero`, for the neighbour list, and adds `fix gapless`. If a step fails, as with overlapping
-    atoms, the run ends there, and the call that started it raises on every rank.
+    It sets a pair style with no forces, for the neighbour list, and adds `fix gapless`. If a step fails, as with
+    overlapping atoms, the run ends there, and the call that started it raises on every rank.
 
     Args:
         lmp: a `lammps.lammps` with `units metal`.
@@ -44,8 +44,9 @@ def add_force_field(lmp: Any, model: Any, elements: Sequence[str], head: str | N
     field = ForceField(lmp, network, kinds_of(network, elements, head_of(network, head)))
     for name in _RUNNING_COMMANDS:
         setattr(lmp, name, functools.partial(_run_and_raise, lmp, name, field))
-    lmp.command(f"pair_style zero {network.cutoff!r} nocoeff full")
-    lmp.command("pair_coeff * *")
+    # With a hybrid style, Monte Carlo fixes ask for the whole energy, and not for the pair style's.
+    lmp.command(f"pair_style hybrid zero {network.cutoff!r} nocoeff full")
+    lmp.command("pair_coeff * * zero")
     lmp.command(f"fix {FIX} all external pf/callback 1 1")
     lmp.command(f"fix_modify {FIX} energy yes virial yes")
     lmp.set_fix_external_callback(FIX, ForceField.step, field)
