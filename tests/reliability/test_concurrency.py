@@ -178,10 +178,13 @@ def test_the_step_after_ctrl_c_is_right_wherever_it_landed(build):
 
 def press_ctrl_c_while_plain_threads_work():
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    caller, finished = threading.get_ident(), []
+    caller, finished, has_begun = threading.get_ident(), [], threading.Event()
 
     def entry(block):
-        if threading.get_ident() != caller:
+        if threading.get_ident() == caller:
+            has_begun.wait()
+        else:
+            has_begun.set()
             time.sleep(0.05)
             signal.pthread_kill(caller, signal.SIGINT)
             time.sleep(0.1)
@@ -196,11 +199,23 @@ def test_ctrl_c_waits_for_the_threads_that_are_writing_a_result():
     assert isolated(press_ctrl_c_while_plain_threads_work) == 1
 
 
+def test_without_openmp_the_same_threads_serve_every_launch(monkeypatch):
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    monkeypatch.setattr(threads, "_pool", threads._Pool())
+    seen, all_three = set(), threading.Barrier(3)
+    for _ in range(20):
+        threads.run(lambda _: (seen.add(threading.current_thread()), all_three.wait(60)), None, 3)
+    assert len(seen) == 3
+    items = [torch.randn(length, 64) for length in (4000, 3000)]
+    torch.testing.assert_close(gl.pack(items).amax(1), torch.stack([item.amax(0) for item in items]))
+
+
 def test_a_launch_goes_on_when_no_thread_can_be_started(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
     calls = []
+    monkeypatch.setattr(threads, "_pool", threads._Pool())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     threads._run_plain(calls.append, "block", 3)
     assert calls == ["block"]

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import queue
 import threading
 from collections.abc import Callable
 
@@ -35,23 +36,45 @@ def runtime_name() -> str:
 
 
 def _run_plain(entry: Callable[[object], None], block: object, threads: int) -> None:
-    """Each helper holds a lock while it works. `join` won't do: once interrupted, it takes the thread for ended."""
-
-    def assist(lock: threading.RLock) -> None:
-        if lock.acquire(blocking=False):  # or else it has started too late
-            try:
-                entry(block)
-            finally:
-                lock.release()
-
+    """Each helper holds a lock while it works. One that comes too late finds it taken, and does nothing."""
     locks = [threading.RLock() for _ in range(threads - 1)]
     try:
-        with contextlib.suppress(RuntimeError):  # the system has no more threads, and fewer take all the tasks too
-            for lock in locks:
-                threading.Thread(target=assist, args=(lock,)).start()
+        for lock in locks[: _pool.grow(threads - 1)]:
+            _pool.jobs.put((lock, entry, block))
         entry(block)
     finally:
         _take_all(locks)
+
+
+class _Pool:
+    """Threads that last as long as the process. A kernel's threads take tasks as they come, so any number will do."""
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[tuple[threading.RLock, Callable[[object], None], object]] = queue.SimpleQueue()
+        self._size, self._growing = 0, threading.Lock()
+
+    def grow(self, size: int) -> int:
+        """Returns how many threads there are, which is fewer if the system has no more."""
+        with self._growing, contextlib.suppress(RuntimeError):
+            while self._size < size:
+                threading.Thread(target=self._serve, name="gapless", daemon=True).start()
+                self._size += 1
+        return self._size
+
+    def _serve(self) -> None:
+        while True:
+            _assist(*self.jobs.get())
+
+
+def _assist(lock: threading.RLock, entry: Callable[[object], None], block: object) -> None:
+    if lock.acquire(blocking=False):
+        try:
+            entry(block)
+        finally:
+            lock.release()
+
+
+_pool = _Pool()
 
 
 def _take_all(locks: list[threading.RLock]) -> None:
@@ -82,8 +105,8 @@ def _openmp_barrier() -> int | None:
 
 def _note_fork() -> None:
     """A child inherits OpenMP's record of its threads but not the threads, and would wait for ever."""
-    global _forked
-    _forked = True
+    global _forked, _pool
+    _forked, _pool = True, _Pool()
 
 
 if hasattr(os, "register_at_fork"):
