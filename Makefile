@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 ON_THE_CPU := -m "not slow and not long and not interpreted and not gpu"
+PYTHONS ?= 3.12 3.13 3.14
 KERNEL_TESTS := tests/jit tests/kernels
 LAYER_TESTS := tests/equivariant tests/sparse/test_layers.py
 # Runs the tests $(2) on the slice $(1) of the targets that this CPU can run, the widest first.
@@ -16,7 +17,7 @@ see_main = $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CU
 LAMMPS := $(abspath $(VENV))/lammps
 IN_LAMMPS := PATH=$(LAMMPS)/bin:$$PATH LD_LIBRARY_PATH=$(LAMMPS)/lib
 
-.PHONY: demo test test-long test-potentials test-lammps test-oldest test-arm test-install lint docs bench bench-potentials
+.PHONY: demo test test-long test-potentials test-lammps test-oldest test-newest test-arm test-install lint docs bench bench-potentials
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
@@ -57,6 +58,18 @@ test-oldest: $(VENV)/.has-dev
 	$(call on_top,$(VENV)/oldest)
 	$(VENV)/oldest/bin/python -m pip install --quiet torch==2.11.0
 	OMP_WAIT_POLICY=passive $(VENV)/oldest/bin/python -m pytest -q -n auto -m "not slow and not long and not interpreted and not gpu"
+
+# conda-forge's newest torch, on each newer Python. It needs micromamba.
+test-newest: $(foreach version,$(PYTHONS),$(VENV)/newest/$(version)/.has-dev)
+	for version in $(PYTHONS); do \
+		OMP_WAIT_POLICY=passive $(VENV)/newest/$$version/bin/python -m pytest -q -n auto $(ON_THE_CPU) $(ARGS) || exit; \
+	done
+
+$(VENV)/newest/%/.has-dev: pyproject.toml constraints.txt
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=$* pip pytorch-cpu 'numpy<2.4'
+	grep -v ^torch== constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --editable ".[dev]"
+	touch $@
 
 # The NEON kernels, under emulation. It needs Debian's qemu-user and libc6-arm64-cross, and micromamba.
 test-arm: $(VENV)/.has-dev

@@ -25,6 +25,7 @@ from . import products
 
 # Each target, and the shared memory that one program may have there.
 TARGETS = {
+    "sm_75": (GPUTarget("cuda", 75, 32), 64 << 10),
     "sm_80": (GPUTarget("cuda", 80, 32), 163 << 10),
     "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),

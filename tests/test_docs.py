@@ -8,7 +8,9 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 LONG = ("fine-tuning.md",)
 
 
-@pytest.mark.parametrize("page", [pytest.param(x, marks=[pytest.mark.long] * (x.name in LONG)) for x in PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, marks=[pytest.mark.long] * (x.name in LONG)) for x in PAGES], ids=lambda page: page.name
+)
 def test_code_samples_run(page):
     try:
         exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), {})

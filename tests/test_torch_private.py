@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import gapless as gl
 from gapless import torch_private
 from gapless.jit import threads
 from gapless.padded import PaddedTensor
+from tests.oracle import run_python
 
 
 def test_a_ragged_tensor_can_be_seen_as_its_values():
@@ -494,3 +496,31 @@ def test_a_module_converts_its_parameters_through_one_method():
     vars(module)[torch_private.CONVERT_MODULE] = calls.append
     module.half(), module.to("meta")
     assert len(calls) == 2 and module.weight.dtype == torch.float32
+
+
+@pytest.mark.slow
+def test_a_torch_without_its_private_names_loses_features_and_not_the_import():
+    source = inspect.getsource(torch_private)
+    names = re.findall(r'private\("(torch[\w.:]+)"\)', source) + re.findall(r"(?<![\w.])_C\.\w+", source)
+    names += ["torch._C._dynamo.eval_frame._FrameAction", "torch.utils._python_dispatch.TorchDispatchMode"]
+    places = {re.sub("^_C", "torch._C", name).replace(":", ".") for name in names if not re.search("ops|Tensor", name)}
+    code = f"""
+import pkgutil, sys, torch, torch.utils.checkpoint, torch.utils.data
+gone = [(pkgutil.resolve_name(owner), name) for owner, _, name in (x.rpartition(".") for x in {places})]
+kept = [(owner, name, getattr(owner, name)) for owner, name in gone]
+for owner, name in gone:
+    delattr(owner, name)
+import gapless as gl
+for owner, name, value in kept:
+    setattr(owner, name, value)
+print(gl.equivariant.Irreps("2x1o").dim)
+x = [torch.ones(2)]
+for call in (lambda: gl.pack(x) + 1, lambda: gl.map(torch.sin, x), gl.ragged.compiler.load_support):
+    try:
+        call()
+    except RuntimeError as error:
+        print(error)
+"""
+    first, *errors = run_python(code).splitlines()
+    assert len(places) > 35 and first == "6" and len(errors) == 3
+    assert all(f"with torch {torch.__version__}" in error and "Upgrade gapless" in error for error in errors)

@@ -1,7 +1,8 @@
 """Every private PyTorch API that gapless uses, except those of `dynamo_private`.
 
-tests/test_torch_private.py fails when one changes. It also tests the methods that torch calls on a subclass, which
-can't be moved here: `_save_to_state_dict`, `_load_from_state_dict` and `__prepare_scriptable__`.
+A name that is gone raises when it is used, not on import. tests/test_torch_private.py fails when one changes.
+It also tests the methods that torch calls on a subclass, which can't be moved here: `_save_to_state_dict`,
+`_load_from_state_dict` and `__prepare_scriptable__`.
 """
 
 import contextlib
@@ -15,50 +16,55 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.utils.checkpoint
-from torch._functorch import eager_transforms, pyfunctorch, vmap
 from torch.autograd import forward_ad
-from torch.utils import _device, _python_dispatch, _pytree
-from torch.utils.data._utils import collate
+
+from .missing import Names, private
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
+_C, _functorch, _autograd = Names("torch._C"), Names("torch._C._functorch"), Names("torch._C._autograd")
+_frames, _device = Names("torch._C._dynamo.eval_frame"), Names("torch.utils._device")
+_python_dispatch, pyfunctorch = Names("torch.utils._python_dispatch"), Names("torch._functorch.pyfunctorch")
+eager_transforms, vmap = private("torch._functorch.eager_transforms"), private("torch._functorch:vmap")
+
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-_NO_OVERRIDE = torch._C._disabled_torch_function_impl
+_NO_OVERRIDE = _C._disabled_torch_function_impl
 # Inside this context a RaggedTensor is its packed values.
-as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+as_plain_tensors = _C.DisableTorchFunctionSubclass
 # Inside this context neither subclasses nor modes see a call.
-without_torch_function = torch._C.DisableTorchFunction
+without_torch_function = _C.DisableTorchFunction
 # False inside either.
-sees_subclasses = torch._C._is_torch_function_enabled
+sees_subclasses = _C._is_torch_function_enabled
 # Inside this context they do again.
-with_torch_function = torch._C._EnableTorchFunction
+with_torch_function = _C._EnableTorchFunction
 # False during `torch.autograd.grad`, where a nested backward pass would add to `.grad` and not to the result.
-can_nest_backward = torch.autograd._is_checkpoint_valid
+can_nest_backward = private("torch.autograd._is_checkpoint_valid")
 # Inside `keeping_version(tensor)`, writes to it are not counted.
-keeping_version = torch.autograd._unsafe_preserve_version_counter
+keeping_version = private("torch.autograd._unsafe_preserve_version_counter")
 # Inside this context no dispatch mode or tracer sees an op.
-unobserved = torch._C._DisableTorchDispatch
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+unobserved = _C._DisableTorchDispatch
+is_any_autocast_enabled = _C._is_any_autocast_enabled
 # Tells apart the backward passes that go through one graph; -1 outside any.
-backward_pass_id = torch._C._current_graph_task_id
+backward_pass_id = _C._current_graph_task_id
 # TransformerEncoder asks this before it converts a batch to torch's own nested tensor.
-mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
+mask_is_left_aligned = private("torch._nested_tensor_from_mask_left_aligned")
 # What `nn.utils.rnn.pack_padded_sequence` calls once it has sorted the items.
-pack_padded_sequence = torch._pack_padded_sequence
+pack_padded_sequence = private("torch._pack_padded_sequence")
 # What forward-mode autograd calls to attach a tangent and to read it.
-make_dual, unpack_dual = torch._make_dual, torch._unpack_dual
+make_dual, unpack_dual = private("torch._make_dual"), private("torch._unpack_dual")
 # Whether a tensor belongs to a `torch.func` transform, even one that has returned.
-is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+is_transform_wrapper = _functorch.is_functorch_wrapped_tensor
 # How `default_collate` treats each type: the documented way to extend it, in a private module.
-default_collate_fn_map = collate.default_collate_fn_map
+default_collate_fn_map = private("torch.utils.data._utils.collate.default_collate_fn_map")
 # `tree_map_only(kind, change, tree)`: the same containers, with each leaf of that type changed.
-tree_map_only = _pytree.tree_map_only
+tree_map_only = private("torch.utils._pytree.tree_map_only")
 # The op that `F.scaled_dot_product_attention` runs on a CPU, and the one for a layer of an LSTM.
-CPU_ATTENTION, CPU_LSTM = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten.mkldnn_rnn_layer
+CPU_ATTENTION = private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu")
+CPU_LSTM = private("torch:ops.aten.mkldnn_rnn_layer")
 # The documented way to see every op, in a private module.
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 # Private attributes and methods of a tensor that torch's own Python code reads, and so that need a rule.
 TENSOR_ATTRIBUTES = "_base _version _backward_hooks _post_accumulate_grad_hooks _cdata"
 TENSOR_QUESTIONS = "_is_view _is_zerotensor"
@@ -68,18 +74,20 @@ SHARED_TENSORS = ("_base", "_grad")
 REPLICATE = "_replicate_for_data_parallel"
 # The node that `DistributedDataParallel` may put behind each output.
 DISTRIBUTED_SINK = "_DDPSinkBackward"
+# Whether `only_inlined` works. If not, only `torch.compile` is lost.
+CAN_MARK_FRAMES = {"_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy"} <= vars(_frames).keys()
 # The file of the extension module whose dependencies include torch's OpenMP runtime.
 extension_path: str = torch._C.__file__
 
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work, which see only ops that torch knows."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_observed() -> bool:
     """Whether a tracer or a dispatch mode (fake tensors, selective checkpointing) must see each op."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._get_tracing_state() is not None
+    return _C._len_torch_dispatch_stack() > 0 or _C._get_tracing_state() is not None
 
 
 def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
@@ -105,7 +113,7 @@ def is_tracked(*tensors: torch.Tensor | None) -> bool:
 def overrides_ops(x: object) -> bool:
     """Whether its own class will take a call. `has_torch_function` is also true for any tensor while a mode is on."""
     handler = getattr(type(x), "__torch_function__", _NO_OVERRIDE)
-    return handler is not _NO_OVERRIDE and torch._C._is_torch_function_enabled()
+    return handler is not _NO_OVERRIDE and _C._is_torch_function_enabled()
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -121,7 +129,7 @@ def is_parameter(x: object) -> bool:
 
 def outside_mode(kind: type, function: Callable[..., Any], *args: Any) -> Any:
     """Calls the function with the innermost torch function mode set aside, if that is of this kind."""
-    if not torch._C._len_torch_function_stack() or type(torch.overrides._get_current_function_mode()) is not kind:
+    if not _C._len_torch_function_stack() or type(torch.overrides._get_current_function_mode()) is not kind:
         return function(*args)
     with torch.overrides._pop_mode_temporarily():
         return function(*args)
@@ -129,7 +137,7 @@ def outside_mode(kind: type, function: Callable[..., Any], *args: Any) -> Any:
 
 def has_mode(kind: type) -> bool:
     """Whether a torch function mode of this kind is on. It is not while it handles a call."""
-    return kind in map(type, map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
+    return kind in map(type, map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
 
 
 def add_outermost_mode(mode: Any) -> None:
@@ -138,17 +146,17 @@ def add_outermost_mode(mode: Any) -> None:
     has_default_device = any(isinstance(x, _device.DeviceContext) and hasattr(x, "old_device") for x in modes[:1])
     modes.insert(int(has_default_device), mode)
     for each in modes:
-        torch._C._push_on_torch_function_stack(each)
+        _C._push_on_torch_function_stack(each)
 
 
 def remove_modes(kind: type) -> None:
     for mode in _take_modes():
         if type(mode) is not kind:
-            torch._C._push_on_torch_function_stack(mode)
+            _C._push_on_torch_function_stack(mode)
 
 
 def _take_modes() -> list[Any]:
-    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
 
 
 def is_backward_formula(op: object) -> bool:
@@ -164,7 +172,7 @@ def needed_gradients(ctx: Any, count: int) -> list[bool]:
 
     def is_needed(node: Any) -> bool:
         try:
-            return node is not None and torch._C._will_engine_execute_node(node)
+            return node is not None and _C._will_engine_execute_node(node)
         except RuntimeError:  # for a leaf that `autograd.grad` was asked for
             return True
 
@@ -173,9 +181,9 @@ def needed_gradients(ctx: Any, count: int) -> list[bool]:
 
 def only_inlined(function: Function) -> Function:
     """Lets `torch.compile` trace a function as part of its caller, but never by itself or for an eager caller."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if CAN_MARK_FRAMES:
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -229,7 +237,7 @@ def intercept_functions(on_apply: Callable[..., Any], on_save: Callable[..., Non
 
     It is the base class that changes, since programs keep `Function.apply` under other names.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    base = APPLY_FUNCTION[0]
     context: Any = torch.autograd.function.FunctionCtx
     save = context.save_for_backward
 
@@ -321,7 +329,7 @@ def without_storage(cls: type, like: torch.Tensor, device: torch.device) -> Any:
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Makes one Python object hold the other's tensor, as a plain one. `other` must not be used afterwards."""
-    torch._C._swap_tensor_impl(tensor, other)
+    _C._swap_tensor_impl(tensor, other)
     vars(tensor).clear()
     tensor.__class__ = torch.Tensor
 
@@ -333,7 +341,7 @@ def with_no_memory(cls: type, shape: torch.Size, like: torch.Tensor) -> Any:
 
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
     """Makes each of two Python objects be the other: its tensor, class and attributes."""
-    torch._C._swap_tensor_impl(a, b)
+    _C._swap_tensor_impl(a, b)
     a.__class__, b.__class__ = type(b), type(a)
     a.__dict__, b.__dict__ = vars(b), vars(a)
 
@@ -341,14 +349,14 @@ def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
 def memory_users(tensor: torch.Tensor) -> int:
     """How many tensors share its memory, itself included."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    return _C._storage_Use_Count(storage._cdata) - 1
 
 
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for tensors that share memory, also on the meta device."""
     while is_transform_wrapper(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    return _C._storage_address(tensor)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -475,7 +483,7 @@ def parameter_of(module: torch.nn.Module, name: str) -> Any:
 
 def signatures(op_name: str) -> list[dict[str, Any]]:
     """The argument names and defaults of each overload of an ATen op; none if there is no such op."""
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{op_name}")
+    schemas = _C._jit_get_schemas_for_operator(f"aten::{op_name}")
     return [{argument.name: argument.default_value for argument in schema.arguments} for schema in schemas]
 
 
@@ -493,18 +501,17 @@ def hooks_ever_added() -> int:
 
 # torch has two vmaps. `is_grads_batched` and `vectorize` use the old one, and `torch.func.vmap` the new one. In both,
 # a batched tensor has the shape of one row and no memory, and a *level* numbers the vmaps that are nested.
-_functorch = torch._C._functorch
 # Whether a tensor is batched by the old vmap.
 is_old_batched = _functorch.is_legacy_batchedtensor
 # Whether the caller is inside a `torch.func` transform.
-is_in_transform = torch._C._are_functorch_transforms_active
+is_in_transform = _C._are_functorch_transforms_active
 # Inside this context, the innermost `torch.func` transform is set aside.
 outside_transform = pyfunctorch.temporarily_pop_interpreter_stack
 
 
 def outside_old_vmap() -> Any:
     """Inside this context, random ops are allowed again."""
-    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode")))
+    return _C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_C._dispatch_key_parse("VmapMode")))
 
 
 def old_level(x: torch.Tensor) -> int:
@@ -546,17 +553,17 @@ def new_batched(rows: torch.Tensor, level: int) -> torch.Tensor:
 
 
 # Whether the running backward pass has `retain_graph=True`.
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+keeps_graph = _autograd._get_current_graph_task_keep_graph
 # The torch function modes that are on, the innermost last.
-function_modes = torch.overrides._get_current_function_mode_stack
+function_modes = private("torch.overrides._get_current_function_mode_stack")
 # Inside this context, all `torch.func` transforms are set aside.
 outside_transforms = pyfunctorch.temporarily_clear_interpreter_stack
 # `as_subclass(cls, tensor)`: a detached alias. Unlike a change of `__class__`, this turns `__torch_dispatch__` on.
-as_subclass = torch.Tensor._make_subclass
+as_subclass = private("torch:Tensor._make_subclass")
 
 # Functions that torch looks up for each call, and so that can be replaced: what holds each, and its name.
 # Every `Function.apply` comes here, also one that a program keeps under another name.
-APPLY_FUNCTION = torch.autograd.function._SingleLevelFunction, "apply"
+APPLY_FUNCTION = private("torch.autograd.function._SingleLevelFunction"), "apply"
 # Saves the arguments of a checkpoint with `use_reentrant=False`.
 START_CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
 # Each tensor that is passed to a `torch.func` transform is the first argument of one of these.
@@ -577,7 +584,7 @@ def only_modes(modes: Sequence[Any]) -> Iterator[None]:
     def replace(stack: Sequence[Any]) -> None:
         _take_modes()
         for mode in stack:
-            torch._C._push_on_torch_function_stack(mode)
+            _C._push_on_torch_function_stack(mode)
 
     before = function_modes()
     try:
@@ -591,16 +598,15 @@ def only_modes(modes: Sequence[Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def in_secret() -> Iterator[None]:
     """For trial calls: no mode sees them, and no hook gets what they save for backward."""
-    autograd: Any = torch._C._autograd
-    is_hooked = autograd._top_saved_tensors_default_hooks(True) is not None
+    is_hooked = _autograd._top_saved_tensors_default_hooks(True) is not None
     if is_hooked:
-        autograd._push_saved_tensors_default_hooks(lambda x: None, lambda x: None)
+        _autograd._push_saved_tensors_default_hooks(lambda x: None, lambda x: None)
     try:
         with without_torch_function(), unobserved():
             yield
     finally:
         if is_hooked:
-            autograd._pop_saved_tensors_default_hooks()
+            _autograd._pop_saved_tensors_default_hooks()
 
 
 def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
@@ -634,7 +640,7 @@ def skip_backward_if(node: Any, is_skipped: Callable[[], bool]) -> None:
 # The method behind a module's `to`, `half` and the like.
 CONVERT_MODULE = "_apply"
 # Inside this context, a view is not tied to its base, even if that was made outside inference mode.
-without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
+without_view_tracking = _C._AutoDispatchBelowADInplaceOrView
 # Inside this context no dispatch mode sees an op, but a tensor subclass still does.
 outside_dispatch_modes = _python_dispatch._disable_current_modes
 

@@ -117,7 +117,7 @@ def test_the_fastest_tile_is_timed_once_for_all_processes(device, monkeypatch):
     monkeypatch.setattr(gpu, "can_time", lambda _: True)
     monkeypatch.setattr(gpu, "_milliseconds", time)
     for rows in (300, 300, 290):
-        monkeypatch.setattr(segment_sweep, "_fastest", {})
+        monkeypatch.setattr(gpu, "_choices", {})
         assert_close(segment.reduce(x[:rows], offsets_of([rows]), "sum")[0], x[:rows].sum(0))
         assert launches[-1].warps == 1 and len(timed) == 2
 

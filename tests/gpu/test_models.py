@@ -113,7 +113,7 @@ def test_a_graph_is_checked_and_sorted_once_until_it_changes(device, monkeypatch
             out.sum().backward()
             assert_near(out.cpu(), e3nn_convolution(stock, *edges)(x, y))
         assert len(graphs) == count
-        there.copy_(edges := torch.randint(4, (2, 9)))
+        there.data.copy_(edges := torch.randint(4, (2, 9)))
     there[1, 3] = 4
     with pytest.raises(IndexError, match=r"receivers\[3\] is 4"):
         conv(x.to(device), y.to(device), None, there[0], there[1])
@@ -131,7 +131,7 @@ def test_a_mask_is_read_once_until_it_changes(device, monkeypatch):
             alone = F.scaled_dot_product_attention(*[items[0]] * 3, mask.cpu())
             assert_close(F.scaled_dot_product_attention(x, x, x, mask)[0].cpu(), alone)
         assert len(reads) == count
-        mask[3, 0] = False
+        mask.data[3, 0] = False
 
 
 def flash_stand_in(*arguments, **options):

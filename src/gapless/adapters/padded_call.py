@@ -51,9 +51,13 @@ class PaddedCall:
         source: Side,
         target: Side | None,
         vocabulary: torch.Tensor | None,
+        follows_all: bool,
     ) -> None:
-        """The product with the weight `vocabulary` is fused with the loss, and the logits wait until they are read."""
-        self._vocabulary = vocabulary
+        """The product with the weight `vocabulary` is fused with the loss, and the logits wait until they are read.
+
+        With `follows_all`, the tokens go through the rules even if none is padding.
+        """
+        self._vocabulary, self._follows_all = vocabulary, follows_all
         self._forward, self._state, self._source, self._target = forward, state, source, target
         self._arguments, self._device = _copied(arguments), arguments["attention_mask"].device
         self._modes, self._threads = Modes.now(self._device), torch.get_num_threads()
@@ -84,7 +88,7 @@ class PaddedCall:
 
     def _run_packed(self, arguments: Arguments, state: ModelState) -> tuple[Any, Attempt]:
         attempt = Attempt(SideFinder(arguments, self._source, self._target), state.keep)
-        attempt.tokens.vocabulary = self._vocabulary
+        attempt.tokens.vocabulary, attempt.follows_all = self._vocabulary, self._follows_all
         if self._target is not None and self._target.kept.all():
             attempt.tokens.unpadded.append(self._target)
         packed = dict(arguments)

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..kernels.devices import warn_once
+from ..kernels.devices import is_capturing, warn_once
 from ..padded import Modes, PaddedTensor, Side, each_row
 from ..padded.outputs import padding_is_discarded
+from ..padded.rules import bands
 from ..ragged import RaggedTensor
 from ..torch_private import is_transformed
 from .caches import continuing, is_cache, is_empty
@@ -140,7 +141,8 @@ class PackedForward:
         share = _share_of_padding(source, target)
         vocabulary = self._vocabulary(arguments)
         is_little = share < _LEAST_PADDING and not self._model.training and not self._wants_zeros()
-        if vocabulary is None and (not share or is_little):
+        follows_all = vocabulary is not None or self._has_narrow_window(source)
+        if not follows_all and (not share or is_little):
             self.tally.stock[f"under {_LEAST_PADDING:.0%} of it is padding" if share else "nothing is padded"] += 1
             return self.__wrapped__(*args, **kwargs)
         kind = self._kind(arguments, source)
@@ -151,7 +153,7 @@ class PackedForward:
             output = self.__wrapped__(*args, **kwargs)
         else:
             try:
-                call = PaddedCall(self._run_nested, state, arguments, source, target, vocabulary)
+                call = PaddedCall(self._run_nested, state, arguments, source, target, vocabulary, follows_all)
                 return self._run_packed(call, arguments, kind)
             except Declined as declined:
                 reason = str(declined)
@@ -161,6 +163,11 @@ class PackedForward:
         if share:
             warn_once(f"gapless runs this call padded: {reason}.")
         return output
+
+    def _has_narrow_window(self, source: Side) -> bool:
+        """Then most pairs of tokens are zeros to skip, even with no padding."""
+        window = getattr(self._model.config, "sliding_window", None)
+        return type(window) is int and window > 0 and source.real.shape[1] >= max(4 * window, bands.LEAST_LENGTH)
 
     def _vocabulary(self, arguments: Arguments) -> torch.Tensor | None:
         """The output layer's weight, in a training step whose loss may be all that needs the logits."""
@@ -180,6 +187,8 @@ class PackedForward:
             return "it has no attention_mask"
         if type(mask) is not torch.Tensor or mask.is_meta or is_transformed() or torch.jit.is_tracing():
             return "it is traced or transformed, or its mask is no tensor"
+        if is_capturing(mask.device):
+            return "it is captured in a CUDA graph, whose replays may have other masks"
         if any(is_cache(x) and not is_empty(x) for x in arguments.values()):
             return "it continues a cache, or fills a static one"
         if not isinstance(given, torch.Tensor) or mask.dim() != 2 or given.shape[:2] != mask.shape or not mask.numel():
@@ -190,7 +199,7 @@ class PackedForward:
 
     def _continuing(self, arguments: Arguments) -> contextlib.AbstractContextManager[None]:
         mask, name = arguments.get("attention_mask"), next((n for n, x in arguments.items() if is_cache(x)), None)
-        if name is None or type(mask) is not torch.Tensor or mask.dim() != 2:
+        if name is None or type(mask) is not torch.Tensor or mask.dim() != 2 or is_capturing(mask.device):
             return contextlib.nullcontext()
 
         def logits(cache: Any) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Runs a decoder on a GPU: torch's products and pointwise ops on packed tokens, and our Triton kernels on the cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -14,9 +15,21 @@ from ..kernels.paged import gpu as paged
 from ..kernels.rowwise.reference import evaluate
 from .decoder import Decoder
 from .tables import Tables
-from .work import Keys, Work
+from .work import Work
 
 Values = dict[Buffer, torch.Tensor]  # each `(rows, width)`. No products are joined, so each buffer is its own
+
+
+class Pass(NamedTuple):
+    """A `Work` on the device."""
+
+    ids: torch.Tensor
+    positions: torch.Tensor
+    columns: torch.Tensor
+    slots: torch.Tensor
+    wanted: torch.Tensor
+    own: tuple[Memory, Reads]
+    source: tuple[Memory, Reads] | None
 
 
 class Runner:
@@ -29,7 +42,8 @@ class Runner:
         self._constants = {x: x.constant.to(decoder.device) for x in self._last_reader if x.constant is not None}
 
     def store_source(self, states: torch.Tensor, slots: Integers, memory: Memory) -> None:
-        values, new = {step.out: states.to(step.out.dtype) for step in self.decoder.states}, self._upload(slots)
+        values = {step.out: states.to(step.out.dtype) for step in self.decoder.states}
+        new = on_device(slots, self.decoder.device)
         for step in self.decoder.kernels:
             if step.out.space == self.decoder.source:
                 values[step.out] = self._rows(step, values)
@@ -38,15 +52,27 @@ class Runner:
             self._drop_inputs(step, values)
 
     def run(self, work: Work, logits: torch.Tensor) -> None:
-        ids, positions, columns, new, wanted = map(self._upload, work[:5])
+        self.launch(self.upload(work), logits)
+
+    def upload(self, work: Work) -> Pass:
+        """In one copy. Each array starts on 16 bytes, so that Triton compiles no kernel again for its alignment."""
+        arrays = [*work[:5], *work.own[1:], *(work.source[1:] if work.source else ())]
+        even = [np.pad(array, (0, len(array) % 2)) for array in arrays]
+        parts = on_device(np.concatenate(even), self.decoder.device).split([len(array) for array in even])
+        ids, positions, columns, slots, wanted, *reads = (x[: len(a)] for x, a in zip(parts, arrays, strict=True))
+        source = (work.source.memory, Reads(*reads[2:])) if work.source else None
+        return Pass(ids, positions, columns, slots, wanted, (work.own.memory, Reads(*reads[:2])), source)
+
+    def launch(self, given: Pass, logits: torch.Tensor) -> None:
+        """It uploads nothing, waits for nothing, and depends on no length. So a CUDA graph can hold a decoding step."""
+        ids, positions, columns, new, wanted, own, source = given
         values = {step.out: ids[:, None] for step in self.decoder.ids}
         for buffer, table in self.tables.tables.items():
             values[buffer] = table.rows[columns if table.counts_padding else positions]
-        own, source = self._reads(work.own), work.source and self._reads(work.source)
         for step in self.decoder.kernels:
             if isinstance(step, Attention):
                 if not self.decoder.is_cross(step):
-                    self._append(step, values, work.own.memory, new)
+                    self._append(step, values, own[0], new)
                 keys: Any = source if self.decoder.is_cross(step) else own
                 values[step.out] = paged.attend(_heads(step.query, values), self.tables.layers[step], *keys).flatten(1)
             elif step.out.space == self.decoder.tokens:
@@ -55,12 +81,6 @@ class Runner:
             if step is self.decoder.attentions[-1] and len(wanted) < len(ids):
                 values = {buffer: rows[wanted] for buffer, rows in values.items()}
         logits.copy_(values[self.decoder.logits.buffer])
-
-    def _upload(self, array: Integers) -> torch.Tensor:
-        return on_device(array, self.decoder.device)
-
-    def _reads(self, keys: Keys) -> tuple[Memory, Reads]:
-        return keys.memory, Reads(self._upload(keys.pieces), self._upload(keys.slots))
 
     def _append(self, step: Attention, values: Values, memory: Memory, slots: torch.Tensor) -> None:
         paged.append(_heads(step.key, values), _heads(step.value, values), self.tables.layers[step], memory, slots)

@@ -1,4 +1,4 @@
-"""Launches Triton kernels and picks their tiles by timing. Only GPU back ends import it, since it needs Triton."""
+"""Launches Triton kernels, and picks tiles and routes by timing. Only GPU back ends import it: it needs Triton."""
 
 import contextlib
 import contextvars
@@ -18,6 +18,7 @@ from . import cache
 MOST_TILES = 3  # of one kernel
 _LEAST_TUNED = 1 << 24  # operations: with fewer, the launch takes longer than any tile
 _forced = contextvars.ContextVar[int | None]("forced", default=None)
+_choices: dict[Hashable, int] = {}
 
 
 class Tile(NamedTuple):
@@ -43,7 +44,6 @@ class GpuKernel:
         self.name, self._names = body.__name__, set(parameters)
         self.function = triton.jit(body, do_not_specialize=[name for name in integers if not name.endswith("_stride")])
         self._constants = [name for name, p in parameters.items() if p.annotation is tl.constexpr]
-        self._fastest: dict[Hashable, int] = {}
 
     def launch(self, tiles: Sequence[Tile], work: int, programs: Callable[[Tile], int], **arguments: Any) -> None:
         """On the current stream of the first tensor's device. An argument that is callable takes the tile."""
@@ -59,7 +59,8 @@ class GpuKernel:
         with torch.cuda.device(like.get_device()):
             first = _forced.get()
             if first is None:
-                first = self._tuned(tiles, work, like, arguments, run) if tiles[1:] and work >= _LEAST_TUNED else 0
+                kind = (*tiles, *map(arguments.get, self._constants), *(x is None for x in arguments.values()))
+                first = fastest(self.name, kind, work, like, [functools.partial(run, tile) for tile in tiles])
             *wanted, last = (tiles[(first + n) % len(tiles)] for n in range(len(tiles)))
             for tile in wanted:
                 with contextlib.suppress(triton.OutOfResources):
@@ -69,25 +70,31 @@ class GpuKernel:
     def start(self, programs: int, tile: Tile, arguments: dict[str, Any]) -> None:
         self.function[(programs,)](**arguments, num_warps=tile.warps, num_stages=tile.stages)
 
-    def _tuned(
-        self, tiles: Sequence[Tile], work: int, like: torch.Tensor, given: dict[str, Any], run: Callable[[Tile], None]
-    ) -> int:
-        """One choice serves all batches within a factor of 16 in size, in this process and in later ones."""
-        if not can_time(like):
-            return 0
-        constants = (*map(given.get, self._constants), *(x is None for x in given.values()))
-        kind = (*tiles, work.bit_length() // 4, like.dtype, *constants)
-        if (kind, like.device) not in self._fastest:
-            key = cache.key_for(self.name, repr(kind), describe(like.device))
-            stored = cache.read(key)
-            if not stored:
-                times = [_milliseconds(functools.partial(run, tile)) for tile in tiles]
-                cache.write(key, stored := bytes([times.index(min(times))]))
-            self._fastest[kind, like.device] = stored[0]
-        return self._fastest[kind, like.device]
-
 
 gpu_kernel = GpuKernel  # as a decorator
+
+
+def fastest(
+    name: str, kind: Hashable, work: int, like: torch.Tensor, runs: Sequence[Callable[[], Any]], guess: int = 0
+) -> int:
+    """Which of these ways to one result is the fastest on `like`'s device. It is `guess` if they can't be timed.
+
+    One choice serves all calls of a kind within a factor of 16 in `work`, in this process and in later ones.
+    """
+    if len(runs) == 1 or work < _LEAST_TUNED or _forced.get() is not None:
+        return guess
+    problem = (name, kind, work.bit_length() // 4, like.dtype, _precision(like.dtype))
+    if (problem, like.device) not in _choices:
+        if not can_time(like):
+            return guess
+        key = cache.key_for(repr(problem), describe(like.device))
+        stored = cache.read(key)
+        if not stored:
+            with torch.cuda.device(like.get_device()):
+                times = [_milliseconds(run) for run in runs]
+            cache.write(key, stored := bytes([times.index(min(times))]))
+        _choices[problem, like.device] = stored[0]
+    return _choices[problem, like.device]
 
 
 @contextlib.contextmanager
@@ -135,10 +142,10 @@ def wide(dtype: torch.dtype) -> Any:
     return tl.float64 if dtype == torch.float64 else tl.float32
 
 
-def _milliseconds(run: Callable[[], None]) -> float:
+def _milliseconds(run: Callable[[], Any]) -> float:
     try:
         return triton.testing.do_bench(run, warmup=2, rep=10, return_mode="median")
-    except triton.OutOfResources:
+    except (triton.OutOfResources, torch.OutOfMemoryError):
         return math.inf
 
 

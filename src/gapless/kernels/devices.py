@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..torch_private import is_observed, is_transformed, storage_id, version_of
+from ..torch_private import is_observed, is_transformed
 
 Found = TypeVar("Found")
 # The device types whose tensors go to the Triton kernels. torch calls AMD's GPUs "cuda" too.
@@ -84,26 +84,44 @@ def on_device(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor
         return host_tensor(array).to(device)
 
 
+def resident(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor:
+    """For what lasts as long as a model. This waits for the copy, so that any stream or CUDA graph may read it."""
+    with torch.inference_mode(False):
+        return host_tensor(array).to(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the work on this device is being recorded in a CUDA graph, and not run."""
+    return device.type == "cuda" and not is_observed() and torch.cuda.is_current_stream_capturing()
+
+
 def queue_of(device: torch.device) -> Hashable:
-    """The key for what is cached on a device. Each stream has its own copies, so none reads one that is on its way."""
+    """The key for what is cached on a device. Each stream has its own copies, so none reads one that is on its way.
+
+    A CUDA graph shares none: a cache may drop its copy while the graph lives, and the graph's own are filled at replay.
+    """
+    if is_capturing(device):
+        return object()
     return torch.cuda.current_stream(device) if device.type == "cuda" and not is_observed() else device
 
 
 class Recent:
-    """What was read from some tensors on a device, kept while torch counts no change to them.
+    """What was worked out from some tensors on a device, kept with copies of them.
 
-    An entry holds its tensors, so that their memory can't pass to others. Inference tensors count no changes, and so
-    are read each time.
+    Only the values can tell that a tensor is unchanged: torch counts no write through `.data` or by another library.
     """
 
-    def __init__(self, most: int) -> None:
-        self._most, self._entries = most, dict[Hashable, tuple[Any, Any]]()
+    def __init__(self, most: int, what: str, remedy: str) -> None:
+        self._what, self._remedy = what, remedy
+        self._most, self._entries = most, dict[Hashable, tuple[Any, torch.Tensor]]()
 
     def get(self, tensors: Sequence[torch.Tensor], extra: Hashable, read: Callable[[], Found]) -> Found:
-        if any(x.is_inference() for x in tensors):
-            return read()
-        views = ((storage_id(x), version_of(x), x.dtype, x.storage_offset(), x.shape, x.stride()) for x in tensors)
-        key = (extra, queue_of(tensors[0].device), *views)
-        entry = self._entries.get(key) or (read(), tensors)
+        """It waits for the device once, to compare."""
+        if is_capturing(tensors[0].device):
+            raise RuntimeError(f"a CUDA graph can't hold this call, which reads {self._what}. {self._remedy}")
+        key = (extra, queue_of(tensors[0].device), *((x.dtype, x.shape) for x in tensors))
+        values, entry = torch.cat([x.flatten() for x in tensors]), self._entries.get(key)
+        if entry is None or not torch.equal(entry[1], values):
+            entry = read(), values
         self._entries = dict([*(pair for pair in self._entries.items() if pair[0] != key), (key, entry)][-self._most :])
         return entry[0]

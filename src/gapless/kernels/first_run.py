@@ -33,7 +33,8 @@ class Guarded:
     """A function that launches GPU kernels. Its first argument is a tensor, or a sequence that starts with one.
 
     `kind(*arguments)` tells all that the kernels are specialised on, and `sample(draw, *kind)` makes small arguments of
-    that kind. `examples` are kinds that, between them, reach all of its code.
+    that kind. `examples` are kinds that, between them, reach all of its code. With `work(*arguments)`, a count of
+    operations, it is also timed against the reference, which may win where Triton can't use the tensor cores.
     """
 
     def __init__(
@@ -44,20 +45,25 @@ class Guarded:
         kind: Callable[..., tuple[Hashable, ...]],
         sample: Callable[..., Sequence[Any]],
         examples: Sequence[tuple[Hashable, ...]],
+        work: Callable[..., int] = lambda *arguments: 0,
     ) -> None:
         self.run, self.name, self.reference, self.sample, self.examples = run, name, reference, sample, examples
-        self._kind, self._verdicts = kind, dict[Hashable, bool]()
+        self._kind, self._work, self._verdicts = kind, work, dict[Hashable, bool]()
         _guarded.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
-        first = arguments[0] if isinstance(arguments[0], torch.Tensor) else arguments[0][0]
+        first = _first_tensor(arguments)
         kind, device = self._kind(*arguments), first.device
         if self.is_sound(kind, device):
+            routes = [functools.partial(route, *arguments) for route in (self.run, self._plain)]
             try:
-                return self.run(*arguments)
+                return routes[gpu.fastest(self.name, kind, self._work(*arguments), first, routes)]()
             except triton.TritonError as error:
                 self._refuse(kind, device, _said(error))
-        with torch.autocast(device.type, enabled=False):
+        return self._plain(*arguments)
+
+    def _plain(self, *arguments: Any) -> Any:
+        with torch.autocast(_first_tensor(arguments).device.type, enabled=False):
             return self.reference(*arguments)
 
     def is_sound(self, kind: tuple[Hashable, ...], device: torch.device) -> bool:
@@ -108,12 +114,19 @@ def guarded(name: str, **parts: Any) -> Callable[[Callable[..., Any]], Guarded]:
     return functools.partial(Guarded, name=name, **parts)
 
 
+def _first_tensor(arguments: Sequence[Any]) -> torch.Tensor:
+    return arguments[0] if isinstance(arguments[0], torch.Tensor) else arguments[0][0]
+
+
 def _excess(found: Any, expected: Any) -> float:
     """The first error that is past the tolerance, else 0. The reference gives None for what is the kernels' own."""
     for ours, theirs in zip(*([x] if isinstance(x, torch.Tensor) else x for x in (found, expected)), strict=True):
         if theirs is not None and (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return torch.inf
-        if theirs is not None and theirs.numel():
+        if theirs is not None and not theirs.is_floating_point():
+            if not torch.equal(ours, theirs):
+                return torch.inf
+        elif theirs is not None and theirs.numel():
             error = float((ours.double() - theirs.double()).abs().max() / theirs.double().abs().max().clamp(min=1e-30))
             if not error <= _TOLERANCES[theirs.dtype]:
                 return error

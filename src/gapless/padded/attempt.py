@@ -13,6 +13,7 @@ from ..ragged.trees import leaves
 from ..torch_private import never_compiled
 from .dispatch import call
 from .rows import Rows
+from .rules.bands import ON_POSITIONS, ByDistance
 from .tensor import PaddedTensor, wrap
 from .tokens import Side, Tokens
 from .values import at_rows, from_rows, spanning, unexpanded
@@ -31,6 +32,7 @@ class Attempt(TorchFunctionMode):
         self.tokens, self._side_of, self._keep = Tokens(), side_of, keep
         # Each embedding's weight, and the ids that the padding may have.
         self.tables: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.follows_all = False  # whether a side that has no padding is followed too
         self.has_idle_units = False  # whether it ran an activation that may be zero for all real tokens
         self._fresh: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -52,6 +54,10 @@ class Attempt(TorchFunctionMode):
             return call(op, args, kwargs)
         if op is F.embedding and kwargs.get("max_norm") is None and not kwargs.get("scale_grad_by_freq"):
             return self._embed(*args, **kwargs)
+        may_start_mask = op in ON_POSITIONS and len(args) == 2 and not kwargs and self.tokens.sides
+        if may_start_mask and (mask := ByDistance.of(op, *args)):
+            mask.tokens = self.tokens
+            return wrap(mask)
         result = op(*args, **kwargs)
         if op in _FACTORIES:
             self._fresh[id(result)] = result
@@ -67,6 +73,7 @@ class Attempt(TorchFunctionMode):
         for target in targets:
             if isinstance(target, torch.Tensor) and type(target) is not PaddedTensor:
                 self._keep(target)
+                self.tokens.forget_masks_in(target)
 
     def _embed(self, ids: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         side = self._side_of(ids) if ids.dim() == 2 else None
@@ -91,8 +98,7 @@ class Attempt(TorchFunctionMode):
         return self._start(data.reshape(-1, embeddings.size(2)).expand(rows.count, -1), side)
 
     def _stays_plain(self, side: Side) -> bool:
-        """With nothing to skip, the values are followed only if they lead to a loss that can be fused."""
-        return bool(side.kept.all()) and self.tokens.vocabulary is None
+        return bool(side.kept.all()) and not self.follows_all
 
     def _start(self, data: torch.Tensor, side: Side) -> PaddedTensor:
         if not any(side is other for other in self.tokens.sides):

@@ -94,14 +94,19 @@ def conform(action: str, operand: torch.Tensor, form: Form) -> torch.Tensor:
         )
     axes = () if source is None else tuple(dims[kinds.index(axis)] for axis in range(source.axes))
 
-    def rows() -> Integers:
-        items, positions = layout.cells
-        found = np.zeros_like(items) if source is None else source.rows(items, [positions[axis] for axis in axes])
+    def steps() -> tuple[Integers, Integers]:
+        starts, strides = np.zeros(layout.batch, np.int64), np.zeros_like(layout.sizes)
+        if source is not None:
+            starts, strides[:, axes] = source.starts[:-1], source.strides
         for kind, size in spanned.items():
-            found = found * size + (items if kind == BATCH else positions[kind])
-        return found
+            starts, strides = starts * size, strides * size
+            if kind == BATCH:
+                starts += np.arange(layout.batch)
+            else:
+                strides[:, kind] += 1
+        return starts, strides
 
-    return values.index_select(0, layout.index(("conform", axes, *spanned.items()), values.device, rows))
+    return values.index_select(0, layout.index(("conform", axes, *spanned.items()), values, steps))
 
 
 def expanded(action: str, operand: torch.Tensor, form: Form) -> torch.Tensor:

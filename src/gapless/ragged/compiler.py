@@ -6,14 +6,20 @@ from typing import Any
 
 import torch
 
-from ..torch_private import is_compiler_asking, run_by_the_compiler, trace_again
+from ..missing import unsupported
+from ..torch_private import CAN_MARK_FRAMES, is_compiler_asking, run_by_the_compiler, trace_again
 
 _SUPPORT = f"{__package__}.compiled"
 
 
 @run_by_the_compiler
 def load_support() -> None:
-    importlib.import_module(_SUPPORT)
+    if not CAN_MARK_FRAMES:
+        raise unsupported("compile ragged batches", "its compiler can't be told to skip a function")
+    try:
+        importlib.import_module(_SUPPORT)
+    except (ImportError, AttributeError) as error:
+        raise unsupported("compile ragged batches", error) from error
 
 
 def is_seen_by_the_compiler() -> bool:

@@ -71,12 +71,13 @@ def from_padded(padded: torch.Tensor, lengths: torch.Tensor | Sequence[int]) -> 
     if not cells and moves_by_kernel(padded, layout):
         values = segment.unpad(padded.unsqueeze(-1).flatten(2), layout.offsets, layout.total)
         return mark(values.view(layout.total, *padded.shape[2:]), Form.standard(layout, padded.dim() - 2))
-    items, *positions = cells or (layout.cells[0], *layout.cells[1])
     if padded.is_contiguous():
-        places = np.ravel_multi_index((items, *positions), padded.shape[: 1 + layout.axes]) if len(items) else items
-        values = padded.flatten(0, layout.axes).index_select(0, on_device(places, padded.device))
+        grid = tuple(padded.shape[: 1 + layout.axes])
+        places = on_device(np.flatnonzero(given), padded.device) if cells else layout.places_in(grid, padded)
+        values = padded.flatten(0, layout.axes).index_select(0, places)
     else:
-        values = padded[tuple(on_device(index, padded.device) for index in (items, *positions))]
+        cells = cells or (layout.cells[0], *layout.cells[1])
+        values = padded[tuple(on_device(index, padded.device) for index in cells)]
     return mark(values, Form.standard(layout, values.dim() - 1))
 
 

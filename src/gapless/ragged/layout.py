@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from ..cached import cached_property
-from ..kernels.devices import host_tensor, on_device, queue_of
+from ..kernels.devices import host_tensor, queue_of
 from ..kernels.offsets import Integers, running_sum, spans
+from ..kernels.places import places
 
 _known: weakref.WeakValueDictionary[tuple[int, bytes], Layout] = weakref.WeakValueDictionary()
 
@@ -75,6 +76,11 @@ class Layout:
             positions.append(position)
         return items, [rest, *reversed(positions)]
 
+    @cached_property
+    def strides(self) -> Integers:
+        """`(batch, axes)`: how many packed rows a step along each axis passes."""
+        return _row_major(self.sizes)
+
     def rows(self, items: Integers, positions: Sequence[Integers | int]) -> Integers:
         """The packed rows of these cells: the inverse of `cells`."""
         within = positions[0]
@@ -90,9 +96,21 @@ class Layout:
     def forget(self) -> None:
         self._cache.clear()
 
-    def index(self, key: Hashable, device: torch.device, build: Callable[[], Integers]) -> torch.Tensor:
-        """An array that derives from this layout, built and sent to the device once."""
-        return self.cached((key, queue_of(device)), lambda: on_device(build(), device))
+    def index(self, key: Hashable, like: torch.Tensor, steps: Callable[[], tuple[Integers, Integers]]) -> torch.Tensor:
+        """A place for each packed row, made once on `like`'s device. `steps` gives each item's start and strides."""
+        return self.cached((key, queue_of(like.device)), lambda: places(like, self.sizes, *steps()))
+
+    def places_in(self, grid: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+        """Where each packed row is in a flattened padded batch of these sizes."""
+        strides = _row_major(np.array(grid, dtype=np.int64))
+        return self.index(("padded", grid), like, lambda: (np.arange(self.batch) * strides[0], strides[1:]))
+
+
+def _row_major(sizes: Integers) -> Integers:
+    """The strides for sizes that lie along the last dim."""
+    strides = np.ones_like(sizes)
+    strides[..., :-1] = np.cumprod(sizes[..., :0:-1], axis=-1)[..., ::-1]
+    return strides
 
 
 def require_same_batch(action: str, left: int, right: int) -> None:

@@ -14,7 +14,7 @@ from .layout import Layout, require_same_lengths
 from .sizes import Length
 from .tensor import RaggedTensor
 
-_read = Recent(8)
+_read = Recent(8, "an attention mask", "Pass none, and use is_causal.")
 
 
 class Restriction(NamedTuple):
@@ -63,12 +63,20 @@ def needed_masks(masks: list[torch.Tensor], queries: Integers, keys: Integers) -
         _require_fit(mask, queries, keys)
         if not _once(_is_padding, mask, keys):
             rows, columns = (lengths.max(initial=1) for lengths in (queries, keys))
-            needed.append(mask if isinstance(mask, RaggedTensor) else mask[:, :, :rows, :columns])
+            needed.append(mask if isinstance(mask, RaggedTensor) else _unexpanded(mask[:, :, :rows, :columns]))
     return needed
 
 
+def _unexpanded(mask: torch.Tensor) -> torch.Tensor:
+    """A band may come expanded over the items or the heads."""
+    if type(mask) is not torch.Tensor or mask.requires_grad or is_transformed() or rehearsal.device is not None:
+        return mask
+    items, heads = (None if stride else 1 for stride in mask.stride()[:2])
+    return mask[:items, :heads]
+
+
 def _once(read: Callable[..., Any], mask: torch.Tensor, *lengths: Integers) -> Any:
-    """Reading a GPU's mask waits for all of its queued work, so a network's layers share what the first one found."""
+    """Reading a GPU's mask waits for the device several times, so a network's layers share what the first found."""
     if rehearsal.device is not None and mask.size(0) == 1:  # it can't be a padding mask, and a bias is always right
         return None
     if not on_gpu(mask) or type(mask) not in PLAIN or mask.requires_grad or is_transformed():

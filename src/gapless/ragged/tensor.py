@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
@@ -16,11 +15,13 @@ from ..kernels.devices import host_tensor, needs_reference, on_device, on_gpu, r
 from ..kernels.operator import FLOATS
 from ..torch_private import (
     as_plain_tensors,
+    is_any_autocast_enabled,
     is_compiler_asking,
     methods_never_compiled,
     never_compiled,
     sees_subclasses,
 )
+from .autocast import IN_FP32, widened
 from .compiler import WatchesForTheCompiler
 from .dispatch import ELEMENTWISE, FIRST_ARGUMENTS, KEYWORD_ALIASES, RESPELLED, RULES, SELF_CONTAINED, VIEWS, Op, named
 from .form import BATCH, STATIC, Form, inverse
@@ -84,7 +85,7 @@ class RaggedTensor(torch.Tensor):
                         result._strides = strides  # type: ignore[attr-defined]
                     return mark(result, form)
         elif op in SELF_CONTAINED and args and not (args[0]._link or args[0]._strides or kwargs.get("inplace")):
-            return RULES[op](op, *args, **kwargs)
+            return by_rule(op, args, kwargs) if op in IN_FP32 else RULES[op](op, *args, **kwargs)
         if state.is_inside and len(types) == 1:
             return by_rule(op, args, kwargs)
         return cls._enter(op, args, kwargs)
@@ -208,6 +209,8 @@ class RaggedTensor(torch.Tensor):
 
 
 def by_rule(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op in IN_FP32 and is_any_autocast_enabled():
+        args, kwargs = widened(args, kwargs)
     if kwargs and not RESPELLED.isdisjoint(kwargs):
         return _call_with_keywords(op, args, kwargs)
     handler = RULES.get(op)
@@ -278,7 +281,7 @@ def in_order(x: RaggedTensor, axes: tuple[int, ...]) -> RaggedTensor:
     if axes == tuple(range(old.axes)):
         return x
     new, places, values = old.select(axes), inverse(axes), stored(x)
-    rows = old.index(("order", axes), values.device, lambda: old.rows(new.cells[0], [new.cells[1][n] for n in places]))
+    rows = new.index(("order", axes), values, lambda: (old.starts[:-1], old.strides[:, axes]))
     return mark(values.index_select(0, rows), Form(new, tuple(places[kind] if kind >= 0 else kind for kind in dims)))
 
 
@@ -309,11 +312,7 @@ def _pad(values: torch.Tensor, form: Form, fill: float) -> torch.Tensor:
         return (
             segment.pad(rows, layout.offsets, grid[1], fill).view(grid + values.shape[1:]).permute(order).contiguous()
         )
-    places = layout.index(
-        "padded",
-        values.device,
-        lambda: np.ravel_multi_index((layout.cells[0], *layout.cells[1]), grid) if layout.total else layout.cells[0],
-    )
+    places = layout.places_in(grid, values)
     dense = values.new_full((math.prod(grid), *values.shape[1:]), fill).index_copy_(0, places, values)
     return dense.unflatten(0, grid).permute(order).contiguous()
 

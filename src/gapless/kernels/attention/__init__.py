@@ -10,10 +10,11 @@ import torch
 
 from ...dtypes import compute_dtype
 from ...torch_private import is_observed
-from ..devices import backend, needs_reference, on_device, on_gpu, queue_of
+from ..devices import backend, needs_reference, on_gpu, queue_of
 from ..dropout import new_seed
-from ..offsets import Offsets, checked, spans
+from ..offsets import Offsets, checked
 from ..operator import FLOATS, Operator, require_alike
+from ..places import places
 from . import reference
 from .plan import UNLIMITED, AttentionArguments
 
@@ -58,11 +59,10 @@ def attention(
     if needs_reference(query):
         _check_shapes(query, key, value)
         return reference.attention(*arguments)
-    if on_gpu(query) and query.element_size() == 2 and not (torch.compiler.is_compiling() or is_observed()):
-        from .gpu import flash
+    if on_gpu(query) and not (torch.compiler.is_compiling() or is_observed()):
+        from .gpu import routes
 
-        if flash.applies(call := _checked_call(*arguments)):
-            return flash.attend(call)
+        return routes.attend(_checked_call(*arguments), lambda call: _forward(*call.plain)[0])
     return _forward(*arguments)[0]
 
 
@@ -151,9 +151,9 @@ def _fold_bias_grad(pair_grad: torch.Tensor, bias: torch.Tensor, call: Attention
 def _entries(
     queries: Offsets, keys: Offsets, batch: int, rows: int, columns: int, device: torch.device, _: Hashable
 ) -> torch.Tensor:
-    item, pair = spans(queries.lengths * keys.lengths)
-    row, column = np.divmod(pair, keys.lengths[item])
-    return on_device((item * (batch > 1) * rows + row * (rows > 1)) * columns + column * (columns > 1), device)
+    starts = np.arange(queries.count) * (rows * columns if batch > 1 else 0)
+    strides = np.array([columns if rows > 1 else 0, 1 if columns > 1 else 0])
+    return places(torch.empty(0, device=device), np.stack((queries.lengths, keys.lengths), 1), starts, strides)
 
 
 def _fake_backward(

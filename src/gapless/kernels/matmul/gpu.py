@@ -48,6 +48,7 @@ def _sample(draw: Draw, dtype: torch.dtype) -> list[Product]:
     kind=lambda product: (product.a.dtype,),
     sample=_sample,
     examples=[(torch.float32,), (torch.bfloat16,)],
+    work=lambda product: product.multiplications() * product.shape[1],
 )
 def run(product: Product) -> torch.Tensor:
     a, b, out = product.a, product.b, product.a.new_empty(product.shape)

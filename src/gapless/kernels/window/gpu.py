@@ -179,6 +179,7 @@ def fold(taps: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     kind=lambda *arguments: _kind(*arguments)[:2],
     sample=_sample_convolve,
     examples=[(torch.float32, 2), (torch.bfloat16, 1)],
+    work=lambda x, at, weight: at.total_windows * weight.numel(),
 )
 def convolve(values: torch.Tensor, geometry: Geometry, weight: torch.Tensor) -> torch.Tensor:
     """`weight` is `(outputs, taps, channels)`."""

@@ -33,6 +33,14 @@ class Sight(NamedTuple):
     bias: torch.Tensor | None = None
 
 
+class Band(NamedTuple):
+    """A mask by which query `i` sees the `keys`, `(batch or 1, length)`, from `i - before` to `i + after`."""
+
+    before: int
+    after: int
+    keys: Booleans
+
+
 @rule(F.scaled_dot_product_attention)
 def scaled_dot_product_attention(
     op: Op,
@@ -56,20 +64,24 @@ def scaled_dot_product_attention(
     return attend(query, key, value, mask, scale, dropout_p)
 
 
-def attend(query: Any, key: Any, value: Any, mask: torch.Tensor | None, scale: float | None, dropout: float) -> Any:
-    """For `(batch, heads, length, dim)` operands. In a boolean mask, True takes part."""
+def attend(query: Any, key: Any, value: Any, mask: Any, scale: float | None, dropout: float) -> Any:
+    """For `(batch, heads, length, dim)` operands. The mask is a `Band`, a tensor or None. True takes part."""
     (batch, heads, length, _), width = query.shape, key.shape[2]
     if key.shape[:3] != value.shape[:3] or key.shape[0] != batch or query.dtype not in FLOATS:
         return NotImplemented
     keys, values = known_rows(key, _TOKEN_DIMS), known_rows(value, _TOKEN_DIMS)
     if keys is not values:
         keys = Rows.of(keys.mask & values.mask)
-    if mask is not None:
+    if isinstance(mask, torch.Tensor):
         mask.expand(batch, heads, length, width)  # for its error
         mask = mask[(None,) * (4 - mask.dim())]
     tokens = next((x.tokens for x in (query, key, value) if getattr(x, "tokens", None)), None)
-    sight = _remembered(tokens, mask, known_rows(query, _TOKEN_DIMS), keys, batch)
-    if not sight.queries.count or not keys.count:
+    queries = known_rows(query, _TOKEN_DIMS)
+    if isinstance(mask, Band):
+        sight = _of_band(mask, queries, keys, batch)
+    else:
+        sight = _remembered(tokens, mask, queries, keys, batch)
+    if sight is None or not sight.queries.count or not keys.count:
         return NotImplemented
     q, k, v = cast_as_autocast(_packed(query, sight.queries), _packed(key, keys), _packed(value, keys))
     result = attention(q, k, v, *sight.offsets, scale=scale, window=sight.window, bias=sight.bias, dropout=dropout)
@@ -83,16 +95,27 @@ def _packed(x: Any, rows: Rows) -> torch.Tensor:
     return data.reshape(-1, x.shape[1], x.shape[3]).expand(rows.count, -1, -1)
 
 
+def _of_band(band: Band, queries: Rows, keys: Rows, batch: int) -> Sight | None:
+    """None unless the band's keys are just the known positions, and those are one run in each item."""
+    is_key = keys.mask.reshape(batch, -1)
+    runs = is_key[:, 0] + (is_key[:, 1:] > is_key[:, :-1]).sum(1)
+    if queries is not keys or (band.keys != is_key).any() or (runs > 1).any():
+        return None
+    offsets, farthest = host_tensor(running_sum(is_key.sum(1))), is_key.shape[1] - 1
+    before, after = (None if limit == farthest else limit for limit in (band.before, band.after))
+    return Sight(queries, (offsets, offsets), (before, after))
+
+
 def _remembered(tokens: Tokens | None, mask: torch.Tensor | None, queries: Rows, keys: Rows, batch: int) -> Sight:
-    """A model gives all its layers one mask. Inference tensors count no changes, so those are compared with a copy."""
+    """A model gives all its layers one mask. `Attempt` sees the writes that its version doesn't count."""
     if tokens is None or mask is None or mask.requires_grad or unexpanded(mask).size(1) > 1:
         return _read(mask, queries, keys, batch)
     key = (queries, keys, storage_id(mask), version_of(mask), mask.storage_offset(), mask.shape, mask.stride())
-    for other_key, held, sight in tokens.sights:
-        if other_key == key and (not mask.is_inference() or torch.equal(held[1], unexpanded(mask))):
+    for other_key, _, sight in tokens.sights:
+        if other_key == key:
             return sight
-    sight, copy = _read(mask, queries, keys, batch), unexpanded(mask).clone() if mask.is_inference() else None
-    tokens.sights = [*tokens.sights, (key, (mask, copy), sight)][-_REMEMBERED:]
+    sight = _read(mask, queries, keys, batch)
+    tokens.sights = [*tokens.sights, (key, mask, sight)][-_REMEMBERED:]
     return sight
 
 

@@ -33,7 +33,7 @@ Test = Callable[[torch.Tensor], torch.Tensor]
 ADD, MULTIPLY = named("add __add__ __radd__"), named("mul multiply __mul__ __rmul__")
 _AND = named("logical_and bitwise_and __and__ __rand__")
 _ABSORBING = -9e8  # masks add -1e9 or less, beside which an activation is lost in fp32's rounding
-_tested = Recent(8)
+_tested = Recent(8, "a mask beside the padding", "Call gapless.restore(model) first.")
 
 
 @rule(*(ELEMENTWISE - set(getters("real imag data"))), F.sigmoid, F.tanh)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...kernels.devices import on_device
-from ...kernels.offsets import Integers
+from ...kernels.places import places
 from ..align import expanded, merged, padded_to
 from ..dispatch import Op, getters, mixes_items, name_of, rule
 from ..form import BATCH, STATIC, Form
@@ -167,8 +166,9 @@ def positions(x: torch.Tensor, dim: int) -> torch.Tensor:
             [-1 if d == dim % x.dim() else 1 for d in range(x.dim())]
         )
     layout, dims = x._form
-    along: Integers = layout.cells[1][dims[dim]]
-    return mark(on_device(along.copy(), x.device).view(layout.total, *[1] * dims.count(STATIC)), x._form)
+    starts, strides = np.zeros(layout.batch, np.int64), np.eye(layout.axes, dtype=np.int64)[dims[dim]]
+    along = places(stored(x), layout.sizes, starts, strides)
+    return mark(along.view(layout.total, *[1] * dims.count(STATIC)), x._form)
 
 
 @rule("tril triu tril_ triu_")

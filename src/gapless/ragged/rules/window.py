@@ -161,7 +161,7 @@ def average_pool(
     if _covers_each_item(op, x, kernel_size, padding) and divisor_override is None:
         return getattr(F, f"adaptive_{name_of(op)}")(x, 1)
     settings = _settings(_axes(op), kernel_size, stride or kernel_size, padding, 1)
-    sums = _pool(op, x, settings, ceil_mode, 0.0, lambda taps: taps.sum(1))
+    sums = _pool(op, x, settings, ceil_mode, 0.0, lambda taps: taps.sum(1, dtype=taps.dtype))
     if divisor_override is not None:
         return sums / divisor_override
     (items, positions), counts = sums._form.layout.cells, 1

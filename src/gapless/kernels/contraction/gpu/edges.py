@@ -7,7 +7,7 @@ from ..plan import SENDER, OutOfRange
 
 
 class Graph:
-    """The check is the only read from the device. Kernels see private copies, which can't change after it."""
+    """Kernels see private copies, which can't change after the check."""
 
     def __init__(self, senders: torch.Tensor, receivers: torch.Tensor, nodes: int) -> None:
         self._ends, self._nodes = torch.stack([senders.long(), receivers.long()]), nodes
@@ -26,7 +26,7 @@ class Graph:
         return self._sorted[by_sender]
 
 
-_graphs = Recent(2)
+_graphs = Recent(2, "the edges of a convolution", "Run it outside the graph.")
 
 
 def graph_of(senders: torch.Tensor, receivers: torch.Tensor, nodes: int) -> Graph:

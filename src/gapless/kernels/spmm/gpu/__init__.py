@@ -1,13 +1,14 @@
 """Chooses a route for a product on a GPU, and launches it. Arguments are checked before they come here."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ....dtypes import compute_dtype
-from ....jit.gpu import Tile, tiles_in, wide
-from ...devices import on_device, queue_of
+from ....jit.gpu import Tile, fastest, tiles_in, wide
+from ...devices import resident
 from ...first_run import guarded
 from .. import reference
 from ..call import Product, grouped
@@ -24,19 +25,40 @@ _SINGLE, _HALF = torch.float32, torch.bfloat16
 def multiply(call: Product) -> torch.Tensor:
     outputs = call.x.shape if call.adjoint else call.shape
     tokens = math.prod(outputs) // max(call.pattern.rows, 1)
-    if prefers_dense(call.pattern, tokens, call.x.dtype, call.window and call.window.groups):
+
+    def sparse() -> torch.Tensor:
+        if call.window is None and block_of(call.matrix()[0])[1] > 1:
+            return _of_blocks(call)
+        return _of_few(call) if call.window is None and tokens <= FEW_TOKENS else _of_panels(call)
+
+    def dense() -> torch.Tensor:
         return reference.dense_product(call, move(call.values, call.pattern, True))
-    if call.window is None and block_of(call.matrix()[0])[1] > 1:
-        return _of_blocks(call)
-    return _of_few(call) if call.window is None and tokens <= FEW_TOKENS else _of_panels(call)
+
+    name = "a transposed sparse product" if call.adjoint else "a sparse product"
+    return _faster(name, [sparse, dense], call.x, tokens, call.pattern, call.window)
 
 
 def sampled(grad: torch.Tensor, x: torch.Tensor, pattern: Pattern, window: Window | None) -> torch.Tensor:
-    if prefers_dense(pattern, grad.numel() // max(pattern.rows, 1), x.dtype, window and window.groups):
-        return move(reference.dense_sampled(grad, x, pattern, window), pattern, False)
-    return (_sampled_blocks if window is None and block_of(pattern)[1] > 1 else _sampled_panels)(
-        grad, x, pattern, window
-    )
+    kernel = _sampled_blocks if window is None and block_of(pattern)[1] > 1 else _sampled_panels
+    routes = [
+        lambda: kernel(grad, x, pattern, window),
+        lambda: move(reference.dense_sampled(grad, x, pattern, window), pattern, False),
+    ]
+    return _faster("a sparse weight's gradient", routes, x, grad.numel() // max(pattern.rows, 1), pattern, window)
+
+
+def _faster(
+    name: str,
+    routes: list[Callable[[], torch.Tensor]],
+    x: torch.Tensor,
+    tokens: int,
+    pattern: Pattern,
+    window: Window | None,
+) -> torch.Tensor:
+    """Runs the sparse route or the dense one. Where they can't be timed, an estimate decides."""
+    cells, guess = pattern.rows * pattern.columns, prefers_dense(pattern, tokens, x.dtype, window and window.groups)
+    kind = (pattern.shape, pattern.block, 32 * pattern.count // max(cells, 1), tokens.bit_length() // 2, window)
+    return routes[fastest(name, kind, cells * tokens, x, routes, int(guess))]()
 
 
 @guarded(
@@ -68,9 +90,7 @@ def _matrix(call: Product) -> tuple[Pattern, torch.Tensor]:
     (pattern, order), device = call.matrix(), call.values.device
     if order is None:
         return pattern, call.values
-    return pattern, call.values.index_select(
-        0, pattern.derive(queue_of(device), lambda: on_device(order.numpy(), device))
-    )
+    return pattern, call.values.index_select(0, pattern.derive(device, lambda: resident(order.numpy(), device)))
 
 
 def _route(name: str, sample: Any, *examples: tuple[Any, ...]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...devices import on_device, queue_of
+from ...devices import resident
 from ..pattern import Pattern
 
 FEW_TOKENS = 8
@@ -58,8 +58,7 @@ def arrays(pattern: Pattern, device: torch.device, *names: str, height: int = 1)
 
     def upload(name: str) -> torch.Tensor:
         return pattern.derive(
-            (name, height * (name == "order"), queue), lambda: on_device(build(name).astype(np.int32), device)
+            (name, height * (name == "order"), device), lambda: resident(build(name).astype(np.int32), device)
         )
 
-    queue = queue_of(device)
     return {name: upload(name) for name in names}
