@@ -9,7 +9,7 @@ if [ ! -d "$home/site" ]; then
     # Arm's torch asks for another Triton than the constraints name.
     "$pip" install --quiet --no-compile --target "$home/site" --only-binary :all: --python-version 3.11 \
         --platform=manylinux{2014,_2_17,_2_18,_2_24,_2_25,_2_26,_2_27,_2_28}_aarch64 \
-        $(grep -E '^(ase|e3nn|llvmlite|torch)==' constraints.txt) filelock hypothesis numpy pytest rich safetensors
+        $(grep -E '^(ase|e3nn|llvmlite|torch)==' constraints.txt) chardet filelock hypothesis numpy pytest rich safetensors
 fi
 
 # qemu looks for each file under this root first. torch crashes unless these ones describe an Arm CPU.

@@ -1,11 +1,13 @@
 """The package as a stranger gets it."""
 
+import graphlib
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 import gapless as gl
@@ -67,3 +69,9 @@ def test_the_manual_builds_and_has_every_public_name(tmp_path):
     for module in (gl, gl.sparse, gl.equivariant):
         for name in set(module.__all__) - {"sparse", "equivariant"}:
             assert f'id="{module.__name__}.{name}"' in reference
+
+
+def test_no_modules_import_each_other():
+    imports = grimp.build_graph("gapless", cache_dir=None)
+    graph = {module: imports.find_modules_directly_imported_by(module) - {module} for module in imports.modules}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 400  # it raises on a circle

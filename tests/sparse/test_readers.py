@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import io
 import zipfile
@@ -32,6 +33,7 @@ def test_untidy_files(read):
         for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
             assert read(content.encode(encoding)) == EXPECTED
     assert read(gzip.compress(text.encode()), "M.MTX.GZ") == EXPECTED
+    assert read(bz2.compress(text.encode()), "m.mtx.bz2") == EXPECTED
     assert read(BANNER + "2 1 0\n") == [[0], [0]]
     assert read("% note\r\n2, 3, 4\r\n\r\n0 1 4 \r\n1 2 0 2 \r\n", "m.smtx") == [[0, 1, 0], [1, 0, 2]]
     assert read("1, 2, 0\n0 0\n\n", "m.smtx") == [[0, 0]]
@@ -85,6 +87,9 @@ BAD = [
     ("mtx", BANNER.replace("general", "symmetric") + "2 2 2\n1 2 1\n2 1 1\n", "both triangles"),
     ("mtx", BANNER.replace("general", "symmetric") + "2 3 0\n", "square"),
     ("mtx.gz", gzip.compress((BANNER + "1 1 1\n1 1 1\n").encode(), mtime=0)[:-9], "truncated"),
+    ("mtx.bz2", bz2.compress((BANNER + "1 1 1\n1 1 1\n").encode())[:-19], "truncated"),
+    ("mtx.bz2", b"BZh9 is no archive", "damaged"),
+    ("mtx.bz2", bz2.compress((BANNER + "%\n" * 2**20).encode()), "far more text"),
     ("smtx", "2, 2, 2\n0 1 2\n0\n", "2 column indices, but it holds 1"),
     ("smtx", "2, 2, 2\n0 3 2\n0 1\n", "offsets must rise"),
     ("smtx", "2, 2, 2\n0 1 2\n0 2\n", "out of range"),

@@ -17,6 +17,7 @@ from ..generation.engine import Engine
 from ..generation.prepared import Prepared
 from ..generation.sampling import Sampling
 from ..generation.schedule import Sequence, Source
+from ..generation.work import Runner
 from .generated import output_of
 from .generation_limits import check_cache, check_model, check_settings, checked_inputs
 from .pipelines import zeros_at_padding
@@ -105,7 +106,7 @@ class GenerateRun:
         inputs = functools.partial(probe, SHORTEST_PROBE, width, self._model.dtype, self._model.device)
         return self._prepared.runner((has_positions, width), Forward(self._model, has_positions), inputs, reach)
 
-    def _sources(self, request: Request, states: torch.Tensor, runner: Any) -> list[Any]:
+    def _sources(self, request: Request, states: torch.Tensor, runner: Runner) -> list[Any]:
         """One for each row. `generate` has repeated an item's states for each of its beams or samples."""
         copies, mask = request.copies, request.inputs.get("attention_mask")
         if len(states) != len(request.ids) or states.dtype != self._model.dtype or states.device != self._model.device:

@@ -86,7 +86,12 @@ def _replace_runner(product: Any) -> None:
 
 
 def convolve(
-    product: Any, x: torch.Tensor, y: torch.Tensor, weight: Any, senders: torch.Tensor, receivers: torch.Tensor
+    product: Any,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    weight: torch.Tensor | None,
+    senders: torch.Tensor,
+    receivers: torch.Tensor,
 ) -> torch.Tensor:
     return getattr(product, RUNNER).convolve(x, y, product.weight if weight is None else weight, senders, receivers)
 

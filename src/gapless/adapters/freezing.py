@@ -222,7 +222,11 @@ def _refuse_changes(model: nn.Module) -> None:
 
 
 def run_encoder(
-    encoder: Any, src: torch.Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool | None = None
+    encoder: Any,
+    src: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    src_key_padding_mask: torch.Tensor | None = None,
+    is_causal: bool | None = None,
 ) -> torch.Tensor:
     """In inference, torch's encoder goes through a nested tensor where it can, and so gives zeros at right padding."""
     if src_key_padding_mask is None or mask is not None or src.dim() != 3 or torch.is_autocast_enabled("cpu"):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from ..frozen.report import FreezeReport
@@ -109,10 +110,10 @@ def _view_class(kind: type) -> type:
     `generate` looks its loops up on the class. Its `custom_generate` would not pass on a streamer or a tokenizer.
     """
 
-    def sample(view: Any, ids: Any, **arguments: Any) -> Any:
+    def sample(view: Any, ids: torch.Tensor, **arguments: Any) -> Any:
         return view.gapless_call.decode("_sample", ids, arguments)
 
-    def beam_search(view: Any, ids: Any, **arguments: Any) -> Any:
+    def beam_search(view: Any, ids: torch.Tensor, **arguments: Any) -> Any:
         return view.gapless_call.decode("_beam_search", ids, arguments)
 
     def get_encoder(view: Any, *args: Any, **kwargs: Any) -> Any:

@@ -116,7 +116,7 @@ class PaddedCall:
                 raise Declined("a module keeps a tensor that has padding")
             replace(x, value.data.clone())
 
-    def _finished(self, output: Any, attempt: Attempt, zeros: bool) -> Any:
+    def _finished(self, output: object, attempt: Attempt, zeros: bool) -> Any:
         """With plain tensors where all is known."""
         cached = {id(x) for part in _parts(output) if is_cache(part) for x in tensors_by_path(part).values()}
         done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # one tensor may be two outputs
@@ -230,11 +230,11 @@ def _on_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _parts(output: Any) -> list[Any]:
+def _parts(output: object) -> list[Any]:
     return list(output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output])
 
 
-def _require_returned_caches(arguments: Arguments, output: Any) -> None:
+def _require_returned_caches(arguments: Arguments, output: object) -> None:
     """Only what is in the output learns how to compute its padding."""
     for cache in filter(is_cache, arguments.values()):
         is_filled = PaddedTensor in map(type, tensors_by_path(cache).values())

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -21,7 +21,7 @@ def has_stock_forward(module: nn.Module, owner: str) -> bool:
     return type(module).forward.__qualname__ == f"{owner}.forward" and "forward" not in vars(module)
 
 
-def patch(module: nn.Module, function: Any) -> None:
+def patch(module: nn.Module, function: Callable[..., Any]) -> None:
     """`function(module, ...)` becomes its `forward`. A saved model names that function."""
     set_forward(module, functools.partial(function, module))
 
@@ -48,7 +48,7 @@ def replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
-def unpatch(model: nn.Module, function: Any) -> list[Any]:
+def unpatch(model: nn.Module, function: Callable[..., Any]) -> list[Any]:
     """Gives their own `forward` back to the modules that have this function for one, and returns those."""
     found = [module for module in model.modules() if is_patched(module, function)]
     for module in found:
@@ -56,5 +56,5 @@ def unpatch(model: nn.Module, function: Any) -> list[Any]:
     return found
 
 
-def is_patched(module: nn.Module, function: Any) -> bool:
+def is_patched(module: nn.Module, function: Callable[..., Any]) -> bool:
     return getattr(vars(module).get("forward"), "func", None) is function

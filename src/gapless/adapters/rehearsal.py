@@ -11,6 +11,7 @@ from ..frozen.graph import Uncapturable
 from ..generation.decoder import PROBE_PADDING, Inputs
 from ..generation.engine import Engine
 from ..generation.schedule import Sequence, Source
+from ..generation.work import Runner
 from ..kernels.int8 import Int8Weights
 from ..quiet import no_warnings
 from .caches import is_cache
@@ -36,7 +37,7 @@ class Forward:
     def logits(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self._call(Inputs(*inputs), use_cache=False).logits
 
-    def check(self, runner: Any, probe: Inputs) -> None:
+    def check(self, runner: Runner, probe: Inputs) -> None:
         """With a cache, a model takes other paths through its code. Some, such as GIT's, compute something else."""
         ids = (7 + 13 * torch.arange(probe.ids.numel(), device=probe.ids.device)) % runner.decoder.vocabulary
         states = torch.arange(probe.states.numel(), device=ids.device).sin().view_as(probe.states).to(probe.states)

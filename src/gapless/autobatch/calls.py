@@ -36,7 +36,7 @@ class Meta:
     __slots__ = ("blank", "device", "dtype", "requires_grad", "shape", "sizeless", "stride")
 
     def __init__(
-        self, shape: torch.Size, stride: tuple[int, ...], dtype: Any, device: Any, requires_grad: bool
+        self, shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype, device: torch.device, requires_grad: bool
     ) -> None:
         self.shape, self.stride = shape, stride
         self.dtype, self.device, self.requires_grad = dtype, device, requires_grad

@@ -67,7 +67,7 @@ def _read(code: types.CodeType) -> _Code:
     return _Code(not (keeps or nests or loops or names & _EFFECTS), keeps, frozenset(code.co_names) - used, used)
 
 
-def keeps_state(function: Any) -> bool:
+def keeps_state(function: object) -> bool:
     """Whether it assigns to a global or an enclosing variable."""
     return isinstance(code := getattr(function, "__code__", None), types.CodeType) and _read(code).keeps_state
 
@@ -113,6 +113,6 @@ def guards_if_pure(module: nn.Module) -> Guards | None:
     return Guards(parts, [guard for guard in guards if not isinstance(guard.value, types.ModuleType)])
 
 
-def _is_trusted(function: Any) -> bool:
+def _is_trusted(function: object) -> bool:
     home = getattr(function, "__module__", None) or ""
     return home in ("torch", "math") or home.startswith(("torch.nn.", "torch._C", "torch.functional", "gapless."))

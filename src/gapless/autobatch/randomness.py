@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 
 from ..ragged.dispatch import Op, name_of, named
 
-if TYPE_CHECKING:
-    from .calls import Call
-
 DROPOUTS: set[Op] = {F.dropout, torch.dropout}
 _OTHER_DROPOUTS = set(named("dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"))
 _RECURRENT = set(named("lstm gru rnn_tanh rnn_relu"))
 _SAMPLERS = set(named("bernoulli normal multinomial gumbel_softmax"))
 _ATTENTIONS = {F.scaled_dot_product_attention, F.multi_head_attention_forward}
+
+
+class Request(Protocol):
+    """What is read here of a `Call`."""
+
+    op: Op
+    name: str
+    args: Any
+    kwargs: Any
+
+    @property
+    def inputs(self) -> tuple[Any, ...]: ...
 
 
 class Randomness(enum.Enum):
@@ -28,7 +37,7 @@ class Randomness(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-def randomness_of(call: Call) -> Randomness:
+def randomness_of(call: Request) -> Randomness:
     op, is_cpu = call.op, call.inputs[0].device.type == "cpu"
     if op in DROPOUTS | _OTHER_DROPOUTS | _RECURRENT | _ATTENTIONS:
         if not 0 < dropout_rate(call) < 1:
@@ -56,7 +65,7 @@ def may_draw(op: Op) -> bool:
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
-def dropout_rate(call: Call) -> float:
+def dropout_rate(call: Request) -> float:
     """0 outside training."""
     if call.op is F.scaled_dot_product_attention:
         rate, is_training = _argument(call, 4, "dropout_p", 0.0), True
@@ -72,7 +81,7 @@ def dropout_rate(call: Call) -> float:
     return rate if is_training else 0.0
 
 
-def mask_shape(call: Call) -> tuple[int, ...]:
+def mask_shape(call: Request) -> tuple[int, ...]:
     """Of an attention's weights."""
     query, key = (call.inputs[operand.number].shape for operand in call.args[:2])
     if call.op is F.scaled_dot_product_attention:
@@ -81,7 +90,7 @@ def mask_shape(call: Call) -> tuple[int, ...]:
     return sequences * call.args[4], query[0], key[0]
 
 
-def may_draw_in_batch(call: Call) -> bool:
+def may_draw_in_batch(call: Request) -> bool:
     """Whether a batch of such calls draws the same numbers again for the same shapes, whatever the values."""
     if call.op is F.scaled_dot_product_attention:
         return len(call.inputs) == 3
@@ -90,7 +99,7 @@ def may_draw_in_batch(call: Call) -> bool:
     return call.op in DROPOUTS or call.op in _RECURRENT
 
 
-def _is_usual_attention(call: Call) -> bool:
+def _is_usual_attention(call: Request) -> bool:
     """Whether `mask_shape` holds for it."""
     if call.op is F.scaled_dot_product_attention:
         return len(call.args) >= 3 and len({call.inputs[operand.number].shape[:-2] for operand in call.args[:3]}) == 1
@@ -98,5 +107,5 @@ def _is_usual_attention(call: Call) -> bool:
     return bias_k is None and not add_zero and call.kwargs["static_k"] is None
 
 
-def _argument(call: Call, position: int, name: str, default: Any) -> Any:
+def _argument(call: Request, position: int, name: str, default: Any) -> Any:
     return call.args[position] if position < len(call.args) else call.kwargs.get(name, default)

@@ -88,7 +88,9 @@ class _Product(torch.autograd.Function):
     handles_no_gradient = True
 
     @staticmethod
-    def forward(ctx: Any, posted: Any, weight: torch.Tensor, bias: Any, x: torch.Tensor, token: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, posted: Any, weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor, token: torch.Tensor
+    ) -> Any:
         ctx.posted = posted
         ctx.save_for_backward(x, weight if x.requires_grad else None)
         ctx.set_materialize_grads(False)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from rich.console import Console
 
-from ..measure.inspection import shown
+from ..measure.findings import shown
 from . import compress, inspect, lammps, prune
 from .demo import demo
 from .doctor import doctor

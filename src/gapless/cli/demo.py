@@ -16,7 +16,7 @@ from torch import nn
 
 from ..jit import current_target, loaded_kernels
 from ..measure import peak_bytes, seconds
-from ..measure.inspection import shown
+from ..measure.findings import shown
 from ..ragged import pack
 from .text import manual_paragraphs, read_lines
 

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from ..adapters.example import ExampleInput
 from ..measure import waste
-from ..measure.inspection import shown
+from ..measure.findings import shown
 from .batches import add_text_arguments, padded, tokens_of
 from .models import add_model_arguments, first_line, open_model, random_images
 from .tables import read_examples

@@ -11,6 +11,7 @@ import torch
 from rich.console import Console
 
 from ..md.lammps import abort_if_alone, add_force_field
+from ..potential.network import Network
 from .lammps_script import Script
 
 # These build or describe the system, and some refuse to run after a fix. Any other command has the model before it.
@@ -113,7 +114,7 @@ def _load(name: str) -> Any:
     return load_checkpoint(name).build_model(enable_cueq=False, enable_flash=False)
 
 
-def _run(lmp: Any, network: Any, arguments: argparse.Namespace) -> None:
+def _run(lmp: Any, network: Network, arguments: argparse.Namespace) -> None:
     for words, command in Script(lmp).commands(arguments.script):
         if words[0] == "pair_style" and any(word.startswith("hybrid") for word in words[1:2]):
             raise ValueError(f"the model can't be one part of `pair_style {words[1]}`. Remove that line.")

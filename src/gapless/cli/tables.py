@@ -11,7 +11,7 @@ from .text import read_lines, read_text
 
 _NAMES = ("text", "sentence", "review", "content")  # of a column that is taken without asking
 _WITH_COLUMNS = (".csv", ".tsv", ".jsonl", ".ndjson")
-_WELL_QUOTED = re.compile(r'"((?:[^"]|"")*)"', re.S)
+_TITLES = 5  # the most rows above a header
 Rows = list[list[str]]
 
 
@@ -50,9 +50,8 @@ def _columns(path: Path, column: str | None) -> tuple[list[str], Rows]:
     """The header, if there is one, and the rows."""
     suffix, text = path.suffix.lower(), read_text(path)
     if suffix in (".csv", ".tsv"):
-        # With no tab, a .tsv is one column, unless its header shows that a spreadsheet saved it another way.
-        is_tabbed = suffix == ".tsv" and ("\t" in text or not _is_header(re.split("[,;|]", text.partition("\n")[0])))
-        return _split_header(_table(path, text, "\t" if is_tabbed else ",;\t|"), column)
+        names = {*_NAMES, *([column.lower()] if column and not column.isdecimal() else [])}
+        return _split_header(_table(path, text, names), names)
     return _records(path, text)
 
 
@@ -78,72 +77,48 @@ def _cell(x: Any) -> str:
     return str(x + 0) if isinstance(x, int | float) else ""
 
 
-def _table(path: Path, text: str, delimiters: str) -> Rows:
-    """With the delimiter that gives every row the most columns. Titles above the table are left out."""
-    skipped = 0
-    if hint := re.match(r'"?sep=(.)"?.*\n', text):  # for Excel
-        text, delimiters, skipped = text[hint.end() :], hint[1], 1
-    tables, faults = list[Rows](), list[tuple[int, str]]()
-    for delimiter in delimiters:
-        numbered = _rows(text, delimiter)
-        if isinstance(numbered, int):
-            width = text.lstrip().partition("\n")[0].count(delimiter) + 1
-            faults += [(width, f"line {numbered + skipped} of {path} has a quote that is not closed, or not doubled")]
-            continue
-        while _is_title([row for _, row in numbered]):
-            numbered = numbered[1:]
-        width = len(numbered[0][1]) if numbered else 1
-        ragged = [(number, row) for number, row in numbered if any(row[width:]) or 1 == len(row) < width]
-        if not ragged:
-            tables.append([(row + [""] * width)[:width] for _, row in numbered])
-        else:
-            number, row = ragged[0]
-            faults += [(width, f"line {number + skipped} of {path} has {len(row)} cells, but the first has {width}")]
-    best = max(tables, key=lambda rows: len(rows[0]) if rows else 0, default=None)
-    if best is None or (best and len(best[0]) == 1 < max(faults, default=(0,))[0]):
-        raise ValueError(f"{max(faults)[1]}. Quote the text, or save the file as .txt if each line is one example.")
-    return best
-
-
-def _is_title(rows: Rows) -> bool:
-    """Whether a header of several cells follows the first row: at once, or if that has one cell, soon."""
-    if not rows or _is_header(rows[0]):
-        return False
-    below = rows[1:2] if sum(map(bool, rows[0])) > 1 else rows[1:6]
-    return any(sum(map(bool, row)) > 1 and _is_header(row) for row in below)
-
-
-def _is_header(row: list[str]) -> bool:
-    return any(cell.strip(' "').lower() in _NAMES for cell in row)
-
-
-def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]] | int:
-    """The rows that are not blank, with their line numbers; or the number of the line that can't be read.
-
-    Most tab-separated corpora don't quote, and have stray quotes in their text. So where tabs alone make a regular
-    table, only a cell that is properly quoted loses its quotes.
-    """
-    lines = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
-    if delimiter == "\t" and len({len(row) for _, row in lines}) == 1 and len(lines[0][1]) > 1:
-        return [(number, [*map(_unquoted, row)]) for number, row in lines]
+def _table(path: Path, text: str, names: set[str]) -> Rows:
+    """In the dialect that gives each row the same, largest number of cells. Sniffers mistake prose's punctuation."""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    dialects = [("\t", True), ("\t", False)]  # most tab-separated corpora quote nothing, and have stray quotes
+    if path.suffix.lower() == ".csv" or names & set(re.split("[,;|]", text.partition("\n")[0].lower())):
+        dialects = [(",", True), (";", True), ("|", True), *dialects]
+    tries = [_rows(text, delimiter, is_quoted, names) for delimiter, is_quoted in dialects]
+    rows, fault = max(tries, key=lambda found: _merit(*found))
+    if fault:
+        raise ValueError(f"{fault.format(path)}. Quote the text, or save the file as .txt if each line is one example.")
+    return rows
+
+
+def _merit(rows: Rows, fault: str | None) -> tuple[bool, bool, int, int]:
+    """A stray quote may join two rows of a table and leave it regular, so more rows are better."""
+    width = len(rows[0]) if rows else 0
+    return width > 1, fault is None, width, len(rows) if width > 1 else 0
+
+
+def _rows(text: str, delimiter: str, is_quoted: bool, names: set[str]) -> tuple[Rows, str | None]:
+    """From the header on, if an early row has one of the names; and what is wrong with them."""
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    rows, lines, fault = list[list[str]](), list[int](), None
     try:
-        found = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        for row in reader:
+            if "".join(row).strip():
+                rows.append([cell.strip() for cell in row])
+                lines.append(reader.line_num)
     except csv.Error:
-        return reader.line_num
-    return [(number, row) for number, row in found if any(row)]
+        fault = f"line {reader.line_num} of {{}} has a quote that is not closed, or not doubled"
+    top = next((n for n, row in enumerate(rows[: _TITLES + 1]) if names & set(map(str.lower, row))), 0)
+    width = len(rows[top]) if rows else 0
+    for line, row in zip(lines[top:], rows[top:], strict=True):
+        if not fault and (any(row[width:]) or 1 == len(row) < width):
+            fault = f"line {line} of {{}} has {len(row)} cells, but the first has {width}"
+    return [(row + [""] * width)[:width] for row in rows[top:]], fault
 
 
-def _unquoted(cell: str) -> str:
-    quoted = _WELL_QUOTED.fullmatch(cell.strip())
-    return (quoted[1].replace('""', '"') if quoted else cell).strip()
-
-
-def _split_header(rows: Rows, column: str | None) -> tuple[list[str], Rows]:
-    """The first row is a header if it has a known name, or a word above a column of numbers."""
+def _split_header(rows: Rows, names: set[str]) -> tuple[list[str], Rows]:
+    """The first row is a header if it has one of the names, or a word above a column of numbers."""
     first, rest = rows[0] if rows else [], rows[1:]
-    names = {*_NAMES, *([column.lower()] if column and not column.isdecimal() else [])}
     named, columns = any(cell.lower() in names for cell in first), zip(first, *rest, strict=True)
     labelled = any(_has_letters([top]) and any(below) and not _has_letters(below) for top, *below in columns)
     return (first, [row for row in rest if row != first]) if named or labelled else ([], rows)

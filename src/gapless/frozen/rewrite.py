@@ -108,7 +108,13 @@ def _fuse_attention(node: Node, users: Counter[Node]) -> None:
 
 
 def spelled_out_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: Any, _p: float, _causal: bool, scale: float
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    _p: float,
+    _causal: bool,
+    scale: float,
 ) -> torch.Tensor:
     """It takes the arguments of `scaled_dot_product_attention`, but gives NaN for a query that sees no key."""
     scores = query @ key.mT * scale

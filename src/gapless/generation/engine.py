@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch
 from ..kernels.offsets import Integers
 from .cache import Cache
 from .schedule import Sequence, common_start, passes
+from .work import Runner
 
 
 class Search(Protocol):
@@ -26,7 +27,7 @@ class Search(Protocol):
 class Engine:
     """It holds the caches of one call. `runner` is of `cpu` or `gpu`, and may give way to one that reaches further."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Runner) -> None:
         decoder, tables = runner.decoder, runner.tables
         self.runner, self._decoder = runner, decoder
         dtype = decoder.attentions[0].out.dtype

@@ -21,6 +21,7 @@ from ..torch_private import version_of
 from . import cpu
 from .decoder import Decoder, Inputs, capture_decoder
 from .tables import Tables
+from .work import Runner
 
 _SHORTEST_REACH = 256
 _MOST_FAILURES = 2  # the first call may only have set something up
@@ -30,7 +31,7 @@ class Forward(Protocol):
     def logits(self, *inputs: torch.Tensor) -> torch.Tensor:
         """`(batch, length, vocabulary)`, of the `Inputs`, with no cache."""
 
-    def check(self, runner: Any, probe: Inputs) -> None:
+    def check(self, runner: Runner, probe: Inputs) -> None:
         """Raises unless the runner computes what the model's own steps do."""
 
 
@@ -76,7 +77,7 @@ class Prepared:
         self._context = Context(self._is_trusted, lambda *_: None, self._report)
         self._context.widens = True
         self._decoders: dict[Hashable, Decoder] = {}
-        self._runners: dict[Hashable, Any] = {}
+        self._runners: dict[Hashable, Runner] = {}
         self._encoders: dict[nn.Module, FrozenForward] = {}
 
     def fits(self) -> bool:
@@ -95,7 +96,7 @@ class Prepared:
             self._encoders[module] = FrozenForward(module, type(module).__name__, self._context, True, forward)
         return self._encoders[module]
 
-    def runner(self, kind: Hashable, forward: Forward, make_probe: Callable[[], Inputs], reach: int) -> Any:
+    def runner(self, kind: Hashable, forward: Forward, make_probe: Callable[[], Inputs], reach: int) -> Runner:
         """For sequences of up to `reach` tokens. Raises `Uncapturable`."""
         runner = self._runners.get(kind)
         if runner is not None and reach <= runner.tables.reach:
@@ -127,7 +128,7 @@ class Prepared:
             self._context.report.programs.append(Captured(name, len(decoder.kernels), {}))
         return decoder
 
-    def _new_runner(self, decoder: Decoder, tables: Tables) -> Any:
+    def _new_runner(self, decoder: Decoder, tables: Tables) -> Runner:
         if decoder.is_for_gpu:
             from . import gpu  # it imports Triton
 

@@ -1,9 +1,13 @@
 """One pass through a decoder, as the engine hands it to a back end."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import torch
 
 from ..kernels.offsets import Integers
 from ..kernels.paged import Memory
+from .decoder import Decoder
+from .tables import Tables
 
 
 class Keys(NamedTuple):
@@ -24,3 +28,15 @@ class Work(NamedTuple):
     wanted: Integers  # the tokens that get logits, in rising order
     own: Keys
     source: Keys | None
+
+
+class Runner(Protocol):
+    """A back end: that of `cpu` or of `gpu`."""
+
+    decoder: Decoder
+    tables: Tables
+    most_tokens: int  # of a pass
+
+    def store_source(self, states: torch.Tensor, slots: Integers, memory: Memory) -> None: ...
+
+    def run(self, work: Work, logits: torch.Tensor) -> None: ...

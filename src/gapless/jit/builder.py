@@ -15,7 +15,7 @@ from ..dtypes import compute_dtype
 from .compiler import TIDY
 from .pointer import Pointer
 from .target import Target
-from .values import Index, Operand, Value, Variable, ir_type, maximum, minimum
+from .values import Emitter, Index, Value, Variable, ir_type, minimum
 
 P = ParamSpec("P")
 _ADDRESS, _WORD = ir.PointerType(), ir.IntType(64)
@@ -31,13 +31,11 @@ class Argument(NamedTuple):
     is_pointer: bool
 
 
-class Builder:
+class Builder(Emitter):
     """One kernel under construction. Every thread of a launch runs it, and they share out `tasks()`."""
 
     def __init__(self, name: str, target: Target) -> None:
-        self.target = target
-        self.module = ir.Module(name)
-        self.module.triple = target.triple
+        super().__init__(name, target)
         self.arguments: list[Argument] = []
         self.scratch_bytes = 0
         self.is_tidy = False  # a kernel that hoists and shares its own values sets this, to compile in half the time
@@ -72,35 +70,6 @@ class Builder:
         mine = self._address(SCRATCH, torch.uint8) + self._thread * self._block[SCRATCH_BYTES]
         return Pointer(self, (mine + start).ir, dtype)
 
-    # Values
-
-    def lanes(self, dtype: torch.dtype) -> int:
-        """How many values stored as `dtype` one register computes on."""
-        return self.target.vector_bytes // compute_dtype(dtype).itemsize
-
-    def value(self, operand: Operand, dtype: torch.dtype, lanes: int | None = None) -> Value:
-        """A number, a scalar or a vector as a value of exactly this type."""
-        if isinstance(operand, Value):
-            if operand.dtype != dtype:
-                raise TypeError(f"expected a value of {dtype}, not {operand.dtype}. Convert it with .to().")
-            return operand.broadcast(lanes)
-        if isinstance(operand, float) and not dtype.is_floating_point:
-            raise TypeError(f"can't use {operand} as {dtype}. Convert the other operand with .to().")
-        number = float(operand) if dtype.is_floating_point else int(operand)
-        return Value(self, ir_type(dtype, lanes)(number if lanes is None else [number] * lanes), dtype, lanes)
-
-    def vector(self, operand: Operand, dtype: torch.dtype) -> Value:
-        """One register's worth of copies."""
-        return self.value(operand, compute_dtype(dtype), self.lanes(dtype))
-
-    def iota(self, lanes: int, dtype: torch.dtype = torch.int32) -> Value:
-        """The vector 0, 1, 2, ..."""
-        return Value(self, ir_type(dtype, lanes)(list(range(lanes))), dtype, lanes)
-
-    def first_lanes(self, count: Index, lanes: int) -> Value:
-        """A mask of the lanes below `count`, which may be any int64."""
-        return self.iota(lanes) < maximum(0, minimum(self.value(count, torch.int64), lanes)).to(torch.int32)
-
     def variable(self, initial: Value | int) -> Variable:
         """A value that a loop can carry. It lives in a register where there is one."""
         first = initial if isinstance(initial, Value) else self.value(initial, torch.int64)
@@ -109,12 +78,6 @@ class Builder:
         variable = Variable(self, slot, first.dtype, first.lanes)
         variable.set(first)
         return variable
-
-    def intrinsic(self, name: str, result: ir.Type, *operands: Value | Pointer) -> ir.Value:
-        values = [operand.ir for operand in operands]
-        if name not in self.module.globals:
-            ir.Function(self.module, ir.FunctionType(result, [value.type for value in values]), name)
-        return self.ir.call(self.module.globals[name], values)
 
     # Control flow
 
@@ -181,16 +144,6 @@ class Builder:
                 yield whole, size - whole
         elif size % lanes:
             yield whole, size % lanes
-
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        """`if condition:`"""
-        body, end = self.ir.append_basic_block("then"), self.ir.append_basic_block("end")
-        self.ir.cbranch(condition.ir, body, end)
-        self.ir.position_at_end(body)
-        yield
-        self.ir.branch(end)
-        self.ir.position_at_end(end)
 
     def cases(self, value: Index, options: range) -> Iterator[int]:
         """Emits the body for each option as a Python int, and runs the one that equals `value`, if any."""

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from .builder import Builder, routine
 from .pointer import Matrix
-from .values import PAIR, Index, Value, bfloats, ir_type, minimum, where
+from .values import PAIR, Emitter, Index, Value, bfloats, ir_type, minimum, where
 
 
 def pair(first: Value, second: Value) -> Value:
@@ -59,5 +59,5 @@ def _interleaved(halves: Value) -> Value:
     return _as_pairs(k, numbers.shuffle(numbers, [n // 2 + n % 2 * lanes for n in range(2 * lanes)]).ir)
 
 
-def _as_pairs(k: Builder, vector: ir.Value) -> Value:
+def _as_pairs(k: Emitter, vector: ir.Value) -> Value:
     return Value(k, k.ir.bitcast(vector, ir_type(PAIR, k.lanes(PAIR))), PAIR, k.lanes(PAIR))

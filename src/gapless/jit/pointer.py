@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
 
 from ..dtypes import HALVES, compute_dtype
 from .halves import narrow, widen
-from .values import ELEMENTS, Index, Operand, Value, ir_type, mangled
-
-if TYPE_CHECKING:
-    from .builder import Builder
+from .values import ELEMENTS, Emitter, Index, Operand, Value, ir_type, mangled
 
 
 class Pointer:
     """The address of elements of one dtype. Halves become fp32 on a load and are rounded on a store."""
 
-    def __init__(self, k: Builder, address: ir.Value, dtype: torch.dtype, offset: int = 0) -> None:
+    def __init__(self, k: Emitter, address: ir.Value, dtype: torch.dtype, offset: int = 0) -> None:
         self.k, self.dtype, self._base, self._offset = k, dtype, address, offset
         self._stored = torch.int16 if dtype in HALVES else dtype
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from llvmlite import ir
 
-if TYPE_CHECKING:
-    from .builder import Builder
+from ..dtypes import compute_dtype
+from .target import Target
 
 PAIR = torch.uint32  # two bf16 in one lane; see `pairs`
 ELEMENTS: dict[torch.dtype, ir.Type] = {
@@ -70,13 +71,74 @@ def _comparison(symbol: str) -> Callable[..., Value]:
     return method
 
 
+class HasIr(Protocol):
+    """A value or a pointer."""
+
+    @property
+    def ir(self) -> ir.Value: ...
+
+
+class Emitter:
+    """The part of a `Builder` that values and pointers need: where their instructions go, and constants."""
+
+    ir: ir.IRBuilder
+
+    def __init__(self, name: str, target: Target) -> None:
+        self.target = target
+        self.module = ir.Module(name)
+        self.module.triple = target.triple
+
+    def lanes(self, dtype: torch.dtype) -> int:
+        """How many values stored as `dtype` one register computes on."""
+        return self.target.vector_bytes // compute_dtype(dtype).itemsize
+
+    def value(self, operand: Operand, dtype: torch.dtype, lanes: int | None = None) -> Value:
+        """A number, a scalar or a vector as a value of exactly this type."""
+        if isinstance(operand, Value):
+            if operand.dtype != dtype:
+                raise TypeError(f"expected a value of {dtype}, not {operand.dtype}. Convert it with .to().")
+            return operand.broadcast(lanes)
+        if isinstance(operand, float) and not dtype.is_floating_point:
+            raise TypeError(f"can't use {operand} as {dtype}. Convert the other operand with .to().")
+        number = float(operand) if dtype.is_floating_point else int(operand)
+        return Value(self, ir_type(dtype, lanes)(number if lanes is None else [number] * lanes), dtype, lanes)
+
+    def vector(self, operand: Operand, dtype: torch.dtype) -> Value:
+        """One register's worth of copies."""
+        return self.value(operand, compute_dtype(dtype), self.lanes(dtype))
+
+    def iota(self, lanes: int, dtype: torch.dtype = torch.int32) -> Value:
+        """The vector 0, 1, 2, ..."""
+        return Value(self, ir_type(dtype, lanes)(list(range(lanes))), dtype, lanes)
+
+    def first_lanes(self, count: Index, lanes: int) -> Value:
+        """A mask of the lanes below `count`, which may be any int64."""
+        return self.iota(lanes) < maximum(0, minimum(self.value(count, torch.int64), lanes)).to(torch.int32)
+
+    def intrinsic(self, name: str, result: ir.Type, *operands: HasIr) -> ir.Value:
+        values = [operand.ir for operand in operands]
+        if name not in self.module.globals:
+            ir.Function(self.module, ir.FunctionType(result, [value.type for value in values]), name)
+        return self.ir.call(self.module.globals[name], values)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """`if condition:`"""
+        body, end = self.ir.append_basic_block("then"), self.ir.append_basic_block("end")
+        self.ir.cbranch(condition.ir, body, end)
+        self.ir.position_at_end(body)
+        yield
+        self.ir.branch(end)
+        self.ir.position_at_end(end)
+
+
 class Value:
     """A scalar (`lanes` is None) or a vector. Numbers and scalars broadcast; dtypes never convert silently.
 
     Integers are signed and wrap, `//` and `%` round towards zero, and `>>` shifts zeros in.
     """
 
-    def __init__(self, k: Builder, value: ir.Value, dtype: torch.dtype, lanes: int | None = None) -> None:
+    def __init__(self, k: Emitter, value: ir.Value, dtype: torch.dtype, lanes: int | None = None) -> None:
         self.k, self._value, self.dtype, self.lanes = k, value, dtype, lanes
 
     @property

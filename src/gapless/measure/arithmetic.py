@@ -49,11 +49,11 @@ def count(model: nn.Module, run: Callable[[], object]) -> Counts:
     }
     counter, was_fast = _Counter(), torch.backends.mha.get_fastpath_enabled()
 
-    def enter(name: str, module: Any) -> None:
+    def enter(name: str, module: torch.nn.Module) -> None:
         counter.running.append(None if module in products or None in counter.running else name)
         names[module] = name
 
-    def leave(module: Any, args: Any) -> None:
+    def leave(module: torch.nn.Module, args: Any) -> None:
         counter.running.pop()
         if module in products and args[1:]:
             with as_plain_tensors():

@@ -4,11 +4,12 @@ import base64
 import html
 import struct
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from .inspection import HEADINGS, Inspection, Layer, Picture, cells, shown, summary
+from .findings import HEADINGS, Findings, Layer, Picture, cells, shown, summary
 
 _MOST_ITEMS, _MOST_PICTURES = 128, 200
 _KINDS = {"padding": "#e69f00", "zero weights": "#56b4e9", "zero coefficients": "#cc79a7", "useful": "#1b6f5a"}
@@ -33,7 +34,7 @@ img { display: block; max-width: 100%; image-rendering: pixelated; outline: 1px 
 """
 
 
-def page(found: Inspection) -> str:
+def page(found: Findings) -> str:
     heading = "".join(f"<th>{name}</th>" for name in (*HEADINGS, "shares"))
     keys = "".join(f'<span class="key" style="background:{colour}"></span>{name}' for name, colour in _KINDS.items())
     parts = [
@@ -62,7 +63,7 @@ def _shares(layer: Layer) -> list[float]:
     return [*layer[3:6], max(1 - sum(layer[3:6]), 0)]
 
 
-def _bar(shares: list[float], kinds: Any = _KINDS) -> str:
+def _bar(shares: list[float], kinds: Collection[str] = _KINDS) -> str:
     spans = (
         f'<span style="width:{share:.2%};background:{_KINDS[kind]}" title="{kind}: {share:.0%}"></span>'
         for kind, share in zip(kinds, shares, strict=True)
@@ -74,7 +75,7 @@ def _row(layer: Layer) -> str:
     return f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in cells(layer))}<td>{_bar(_shares(layer))}</td></tr>"
 
 
-def _batch(found: Inspection) -> list[str]:
+def _batch(found: Findings) -> list[str]:
     longest, rows = max(found.lengths, default=0), []
     for n, length in enumerate(found.lengths[:_MOST_ITEMS] if longest else ()):
         label = _text(found._texts[n][:200]) if found._texts else f"item {n}"

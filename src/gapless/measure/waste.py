@@ -20,7 +20,8 @@ from ..ragged.trees import mapped
 from ..sparse.convert import densify
 from ..sparse.sites import Site, sites_of, weights_of
 from .arithmetic import count, watching
-from .inspection import Inspection, Layer, Picture, SortedBatches
+from .findings import Layer, Picture, SortedBatches
+from .inspection import Inspection
 from .timing import interleave, seconds
 
 _ROUNDS, _SECONDS = 3, 1.0

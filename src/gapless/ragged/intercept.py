@@ -47,7 +47,9 @@ def _script(call: Callable[..., Any], function: Any, args: tuple[Any, ...], kwar
     return enter(script, args, kwargs)
 
 
-def _copy(name: str, x: torch.Tensor, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:
+def _copy(
+    name: str, x: torch.Tensor, dtype: torch.dtype | None = None, device: Any = None, **options: Any
+) -> torch.Tensor:
     """`torch.tensor(x)` and its kin."""
     copies = name == "tensor"
     x = (x.detach() if copies else x).to(device, dtype, copy=copies or bool(options.get("copy")))

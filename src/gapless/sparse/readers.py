@@ -3,6 +3,7 @@
 SciPy reads its own format. Text goes through NumPy's parser, because SciPy's takes `1,5` and `1D3` for 1.
 """
 
+import bz2
 import gzip
 import io
 import math
@@ -26,7 +27,8 @@ _MOST_ENTRIES = 2**29
 _MOST_SETTINGS, _WIDEST_NUMBER = 64, 16  # numbers in an array such as the shape, and bytes in a number
 _INDEX_ARRAYS = ("indices", "indptr", "row", "col", "coords", "offsets")
 _LONGEST_HEADER = 1 << 16  # characters in a line
-_SPARE_TEXT, _ENTRY_TEXT = 1 << 20, 1 << 10  # bytes that a .gz may unpack to: for comments, and for each entry
+_SPARE_TEXT, _ENTRY_TEXT = 1 << 20, 1 << 10  # bytes that an archive may unpack to: for comments, and for each entry
+_ARCHIVES: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}  # by their first bytes
 _LONGEST_CAUSE = 300  # characters: other libraries' errors quote whole lines
 
 
@@ -40,12 +42,12 @@ class Entries(NamedTuple):
 
 
 def read_matrix(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """The CSR tensor in a `.mtx`, `.smtx` or `.npz` file. The first two may end in `.gz`.
+    """The CSR tensor in a `.mtx`, `.smtx` or `.npz` file. The first two may end in `.gz` or `.bz2`.
 
     Repeated entries add up, and the entries of a file that holds only a pattern are 1.
     """
     file = Path(path)
-    kind = Path(file.name.lower().removesuffix(".gz")).suffix
+    kind = Path(file.name.lower().removesuffix(".gz").removesuffix(".bz2")).suffix
     if dtype not in FLOATS:
         raise TypeError(f"a matrix is read as a floating dtype, not {dtype}.")
     if kind not in _READERS:
@@ -56,7 +58,7 @@ def read_matrix(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32
                 return _csr(_READERS[kind](raw), dtype)
         except UnicodeError:
             cause = "it is not a text file."
-        except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+        except (EOFError, zlib.error, OSError, zipfile.BadZipFile) as error:
             cause = f"it is truncated or damaged ({error})."
         except (ValueError, _Excess) as error:
             cause = str(error)
@@ -69,19 +71,20 @@ class _Excess(Exception):
     """No ValueError, which would be taken for a bad entry."""
 
 
-class _Unpacked(gzip.GzipFile):
+class _Unpacked(io.BufferedReader):
     """A megabyte can unpack to a gigabyte, so this stops at what the header accounts for."""
 
     allowed = _SPARE_TEXT
 
     def read1(self, size: int = -1) -> bytes:
         if self.tell() > self.allowed:
-            raise _Excess("it unpacks to far more text than its header calls for. If that is right, gunzip it first.")
+            raise _Excess("it unpacks to far more text than its header calls for. If that is right, unpack it first.")
         return super().read1(size)
 
 
 def _text(raw: io.BufferedReader) -> io.TextIOWrapper:
-    stream: Any = _Unpacked(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    unpack = _ARCHIVES.get(raw.peek(2)[:2])
+    stream = _Unpacked(unpack(raw)) if unpack else raw
     wide = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
     return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors="replace")  # comments are in any encoding
 

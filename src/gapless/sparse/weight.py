@@ -153,7 +153,7 @@ def _is_whole(weight: Any, rank: int, transposed: bool = False) -> bool:
     return (len(weight._source.frame.shape), weight._source.frame.transposed) == (rank, transposed)
 
 
-def _linear(op: Op, input: Any, weight: Any, bias: Any = None) -> Any:
+def _linear(op: Op, input: Any, weight: Any, bias: torch.Tensor | None = None) -> Any:
     if (
         not _is_whole(weight, 2)
         or isinstance(input, SparseWeight)
@@ -172,7 +172,7 @@ def _conv2d(
     op: Op,
     input: Any,
     weight: Any,
-    bias: Any = None,
+    bias: torch.Tensor | None = None,
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,

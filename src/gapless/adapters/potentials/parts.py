@@ -26,11 +26,11 @@ class Cluster(NamedTuple):
     senders: torch.Tensor
 
 
-def name_of(module: Any) -> str:
+def name_of(module: object) -> str:
     return type(module).__name__
 
 
-def no_kernel_for(module: Any) -> Unsupported:
+def no_kernel_for(module: object) -> Unsupported:
     return Unsupported(f"there is no kernel for its {name_of(module)}.")
 
 

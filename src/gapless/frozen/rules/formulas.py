@@ -143,7 +143,9 @@ def _along_last(low: Lowering, x: Node, count: int) -> tuple[Frame, Formula]:
 
 
 @formula_rule("layer_norm")
-def layer_norm(low: Lowering, node: Node, x: Node, shape: Any, weight: Any, bias: Any, eps: float, _: bool) -> View:
+def layer_norm(
+    low: Lowering, node: Node, x: Node, shape: Any, weight: Node | None, bias: Node | None, eps: float, _: bool
+) -> View:
     frame, value = _along_last(low, x, len(shape))
     centred = apply("sub", value, mean(value, frame.shape[-1]))
     variance = mean(apply("mul", centred, centred), frame.shape[-1])
@@ -153,7 +155,7 @@ def layer_norm(low: Lowering, node: Node, x: Node, shape: Any, weight: Any, bias
 
 
 @formula_rule("rms_norm")
-def rms_norm(low: Lowering, node: Node, x: Node, shape: Any, weight: Any, eps: float | None) -> View | None:
+def rms_norm(low: Lowering, node: Node, x: Node, shape: Any, weight: Node | None, eps: float | None) -> View | None:
     if eps is None and x.dtype != torch.float32:
         return None
     frame, value = _along_last(low, x, len(shape))
@@ -176,8 +178,8 @@ def batch_norm(
     low: Lowering,
     node: Node,
     x: Node,
-    weight: Any,
-    bias: Any,
+    weight: Node | None,
+    bias: Node | None,
     centre: Any,
     variance: Any,
     is_training: bool,

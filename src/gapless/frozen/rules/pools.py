@@ -58,7 +58,7 @@ def _over_items(low: Lowering, view: View, dims: list[int], how: str, dtype: tor
 
 @formula_rule("group_norm")
 def group_norm(
-    low: Lowering, node: Node, x: Node, groups: int, weight: Any, bias: Any, eps: float, _: bool
+    low: Lowering, node: Node, x: Node, groups: int, weight: Node | None, bias: Node | None, eps: float, _: bool
 ) -> View | None:
     """Two passes find each item's mean and variance, and a third applies them."""
     rank, channels = len(x.shape), x.shape[1]

@@ -134,7 +134,7 @@ def _derivative(text: str, given: tuple[bool, ...], wanted: tuple[bool, ...]) ->
     return parse(text).derivative(given, wanted).text
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.text, senders, receivers, operands = inputs
     ctx.save_for_backward(senders, receivers, *operands)
 

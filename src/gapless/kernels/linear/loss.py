@@ -31,7 +31,9 @@ class _Loss(torch.autograd.Function):
     """The loss is one number, so the gradients are computed with it, while its logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, labels: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, labels: torch.Tensor
+    ) -> torch.Tensor:
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         losses, of_x, of_weight, of_bias = [], [], None, None
         parts = max(len(x) // max(_MOST_LOGITS // len(weight), _LEAST_ROWS), 1)

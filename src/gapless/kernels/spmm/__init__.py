@@ -139,7 +139,7 @@ def conv2d(
         if fits and not _runs_dense(x, tokens, values, pattern, window.groups):
             shape = [x.size(0), pattern.rows, height, width]
             out = _product(x, values, bias, pattern, window.numbers(), shape, channels_last, activation)
-            if key and _is_taken_as_it_is(values, pattern, bias, activation):
+            if key and _needs_no_copy(values, pattern, bias, activation):
                 call = (
                     weakref.proxy(grouped(pattern, window)),
                     window,
@@ -191,9 +191,7 @@ def inference_route(
     return cpu.prepared_linear(x, values, owner, Epilogue(activation))
 
 
-def _is_taken_as_it_is(
-    values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None
-) -> bool:
+def _needs_no_copy(values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None, activation: str | None) -> bool:
     """Whether a kernel needs no copy of the values or the bias, and can apply the activation."""
     is_contiguous = values.is_contiguous() and (bias is None or bias.is_contiguous())
     return is_contiguous and values.size(0) == pattern.count and not (activation and values.dtype == torch.float64)

@@ -57,12 +57,16 @@ class Reader:
         pattern, order = found[1].transposed()
         return found[0].index_select(0, order.to(weight.device)), pattern
 
-    def remember(self, key: Hashable, x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: Any) -> None:
+    def remember(
+        self, key: Hashable, x: torch.Tensor, values: torch.Tensor, pattern: Pattern, bias: torch.Tensor | None
+    ) -> None:
         """Notes that calls of this form run sparse, so that the next ones skip the checks and choices."""
         if (route := inference_route(x, values, pattern, bias, None)) is not None:
             pattern.remember(("read", key), lambda: route)
 
-    def repeat(self, key: Hashable, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor | None:
+    def repeat(
+        self, key: Hashable, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor | None:
         """The result of a call of a remembered form, unless the nonzeros have moved."""
         pattern = self._pattern
         route = pattern.recall(("read", key))
@@ -139,7 +143,12 @@ class _DenseGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, matrix: torch.Tensor, bias: Any, values: torch.Tensor, pattern: Pattern
+        ctx: Any,
+        x: torch.Tensor,
+        matrix: torch.Tensor,
+        bias: torch.Tensor | None,
+        values: torch.Tensor,
+        pattern: Pattern,
     ) -> Any:
         ctx.save_for_backward(x, matrix, values)
         ctx.pattern = pattern

@@ -64,7 +64,9 @@ def scaled_dot_product_attention(
     return attend(query, key, value, mask, scale, dropout_p)
 
 
-def attend(query: Any, key: Any, value: Any, mask: Any, scale: float | None, dropout: float) -> Any:
+def attend(
+    query: Any, key: Any, value: Any, mask: Band | torch.Tensor | None, scale: float | None, dropout: float
+) -> Any:
     """For `(batch, heads, length, dim)` operands. The mask is a `Band`, a tensor or None. True takes part."""
     (batch, heads, length, _), width = query.shape, key.shape[2]
     if key.shape[:3] != value.shape[:3] or key.shape[0] != batch or query.dtype not in FLOATS:
