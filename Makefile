@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 ON_THE_CPU := -m "not slow and not long and not interpreted and not gpu"
+OUT ?= benchmarks/results/gpu
 PYTHONS ?= 3.12 3.13 3.14
 KERNEL_TESTS := tests/jit tests/kernels
 LAYER_TESTS := tests/equivariant tests/sparse/test_layers.py
@@ -17,7 +18,7 @@ see_main = $(BIN)/python -c "import site; print(site.getsitepackages()[0], '$(CU
 LAMMPS := $(abspath $(VENV))/lammps
 IN_LAMMPS := PATH=$(LAMMPS)/bin:$$PATH LD_LIBRARY_PATH=$(LAMMPS)/lib
 
-.PHONY: demo test test-long test-potentials test-lammps test-oldest test-newest test-arm test-install lint docs bench bench-potentials
+.PHONY: demo test test-long test-potentials test-lammps test-oldest test-newest test-arm test-install lint docs bench bench-potentials gpu gpu-tests gpu-bench
 
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
@@ -101,6 +102,21 @@ bench-potentials: $(LAMMPS)/.has-sevenn
 	$(VENV)/potentials/mace-torch/bin/python -m pip install --quiet symmetrix-xl==0.3.0
 	$(VENV)/potentials/mace-torch/bin/python -m benchmarks potentials --only MACE --out benchmarks/results/mace
 	$(IN_LAMMPS) python -m benchmarks potentials --only SevenNet --out benchmarks/results/sevennet
+
+# On a machine with a GPU, in its own Python, with no network. The benchmarks run even if a test fails.
+gpu:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU here.')"
+	$(MAKE) --keep-going gpu-tests gpu-bench
+
+# Whole models first, then each kernel. The log has a line for each test as it ends.
+gpu-tests: SHELL := bash -o pipefail
+gpu-tests:
+	mkdir -p $(OUT)
+	PYTHONPATH=src PYTHONUNBUFFERED=1 $(PYTHON) -m pytest -v -m gpu -n 8 --continue-on-collection-errors \
+		--junitxml=$(OUT)/tests.xml $$(ls -d tests/gpu; ls -d tests/*/ | grep -v tests/gpu/) 2>&1 | tee $(OUT)/tests.log
+
+gpu-bench:
+	PYTHONPATH=src $(PYTHON) -m benchmarks --device cuda --out $(OUT) $(ARGS)
 
 $(VENV)/.has-gapless: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

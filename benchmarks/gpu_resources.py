@@ -73,6 +73,7 @@ def compile_all(kinds: list[tuple[first_run.Guarded, Any]], targets: list[str], 
         with (
             mock.patch.object(gpu.GpuKernel, "start", start),
             mock.patch.object(first_run.Guarded, "is_sound", lambda *_: True),
+            mock.patch.object(gpu, "lacks_tensor_cores", return_value=target == "sm_75"),
             mock.patch.object(devices, "GPUS", {"cpu"}),
             mock.patch.object(torch.version, "hip", "any" if target.startswith("gfx") else None),
         ):

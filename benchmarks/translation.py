@@ -86,7 +86,7 @@ def training(context: Context, size: str, tokens: int) -> Case:
         speedup("padded", 2),
         Target("memory over padded", lambda r: r[OURS].peak_bytes / r["padded"].peak_bytes, 0.5, True),
         Target("tokens a second over sorted", over_sorted, 1),
-        speedup(PACKED, 0.9),
+        speedup(PACKED, 0.95),
         Target("target tokens a second", lambda results: real / results[OURS].seconds, 0),
     ]
     filled = occupancy(*([len(x) for x in side] for side in zip(*shuffled, strict=True)))

@@ -176,7 +176,7 @@ def drift(context: Context) -> Case:
         dynamics = VelocityVerlet(atoms, units.fs)
         dynamics.attach(lambda: energies.append(atoms.get_total_energy() / len(atoms)))
         dynamics.run(1000)
-        return 1e6 * abs(np.polyfit(np.linspace(0, 1, len(energies)), energies, 1)[0])
+        return 1e6 * abs(float(np.polyfit(np.linspace(0, 1, len(energies)), energies, 1)[0]))
 
     def measure() -> dict[str, float]:
         ours, theirs = spread(gl.md.Calculator(stock.model)), spread(stock)

@@ -180,6 +180,7 @@ def test_kernels_run_in_dataloader_workers(start, monkeypatch, request):
     torch.testing.assert_close(list(loader), expected)
 
 
+@pytest.mark.slow
 def test_a_forked_child_runs_kernels_on_several_threads():
     code = """
 import os, signal, torch, gapless as gl

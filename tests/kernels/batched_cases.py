@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -210,6 +211,7 @@ def ragged_sparse_layer():
 
 def accelerated_language_model():
     """A Hugging Face model on a padded batch. The function pools the real tokens' outputs."""
+    pytest.importorskip("transformers")
     from tests.small_models import batch, small
 
     stock = small("bert", "").double()

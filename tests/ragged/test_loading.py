@@ -83,7 +83,7 @@ def test_register_collate_packs_only_what_could_not_be_stacked(monkeypatch):
         default_collate(examples)
     gl.register_collate()
     gl.register_collate()
-    (batch,) = DataLoader(examples, batch_size=2, num_workers=1)
+    (batch,) = DataLoader(examples, batch_size=2, num_workers=1, multiprocessing_context="fork")
     assert batch["tokens"].lengths().tolist() == [1, 3] and type(batch["fixed"]) is torch.Tensor
 
 

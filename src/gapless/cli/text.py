@@ -4,8 +4,6 @@ import re
 import unicodedata
 from pathlib import Path
 
-import chardet
-
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 
@@ -29,6 +27,8 @@ def manual_paragraphs() -> list[str]:
 
 def read_text(path: Path) -> str:
     """In composed form, and with each line ending in a line feed."""
+    import chardet  # here, since most commands read no text
+
     try:
         data = path.read_bytes()
     except OSError as error:

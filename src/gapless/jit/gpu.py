@@ -124,6 +124,12 @@ def describe(device: torch.device) -> str:
     return f"{name}, Triton {triton.__version__}, torch {torch.__version__}"
 
 
+@functools.cache
+def lacks_tensor_cores(device: torch.device) -> bool:
+    """Triton uses none before Ampere, as on a T4. Its products then keep whole tiles in registers, in fp32."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def can_time(like: torch.Tensor) -> bool:
     return like.is_cuda and not torch.cuda.is_current_stream_capturing()
 

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ...jit import gpu
 from ...jit.gpu import Tile, gpu_kernel, power_of_two, tiles_in
 from ..devices import on_device
 from ..first_run import Draw, guarded
@@ -133,6 +134,7 @@ def attend(query: torch.Tensor, layer: Layer, memory: Memory, reads: Reads) -> t
     out = query.new_empty(*query.shape[:2], variant.value_dim)
     rows = min(len(query) - count + 1, PIECE) * variant.group  # of the largest piece, at most
     is_wide = max(variant.dim, variant.value_dim) * variant.dtype.itemsize > 256
+    is_wide = is_wide or gpu.lacks_tensor_cores(query.device)
     tile = Tile(power_of_two(rows, 16, 32 if is_wide else 64), 16 if is_wide else 64, stages=1)
     parts = tiles_in(rows, tile.rows)
     paged_attention.launch(

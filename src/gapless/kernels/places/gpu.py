@@ -51,7 +51,7 @@ def places(like: torch.Tensor, sizes: Integers, starts: Integers, strides: Integ
     with torch.inference_mode(False):  # it may be cached
         out = torch.empty(int(offsets[-1]), dtype=torch.int64, device=like.device)
     cell_places.launch(
-        [Tile(columns=1024)],
+        [Tile(columns=256)],
         len(out),
         lambda tile: tiles_in(len(out), tile.columns),
         table=on_device(np.column_stack((offsets[:-1], starts, sizes, strides)), like.device),

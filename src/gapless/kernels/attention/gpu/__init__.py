@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ....dtypes import compute_dtype
+from ....jit import gpu
 from ....jit.gpu import GpuKernel, Tile, power_of_two, wide
 from ...devices import on_device, queue_of
 from ...dropout.reference import gain, threshold
@@ -22,8 +23,10 @@ _HALF, _SINGLE = Variant(torch.bfloat16, 64, 64, None, True), Variant(torch.floa
 _EXAMPLES = [_HALF, _SINGLE, Variant(torch.float16, 128, 128, None, False), Variant(torch.float64, 24, 8, None, False)]
 
 
-def _tiles(variant: Variant, backward: bool) -> list[Tile]:
+def _tiles(variant: Variant, backward: bool, device: torch.device) -> list[Tile]:
     """By the registers that a row takes. Backward holds twice as much, and fp32 on tensor cores is split in two."""
+    if gpu.lacks_tensor_cores(device):
+        return [Tile(16, 16, stages=1), Tile(32, 16, warps=8, stages=1)]
     row = power_of_two(max(variant.dim, variant.value_dim), 16) * variant.dtype.itemsize
     row *= (1 + backward) * (1 + (variant.dtype == torch.float32))
     if row <= 128:
@@ -52,7 +55,7 @@ def _launch(kernel: GpuKernel, call: AttentionArguments, **tensors: torch.Tensor
         return _table(call.queries, call.keys, of_keys, tile.rows, device, queue_of(device))
 
     kernel.launch(
-        _tiles(call.variant, kernel is not attention_forward),
+        _tiles(call.variant, kernel is not attention_forward, device),
         call.pairs * heads * dim,
         lambda tile: len(table(tile)) * (call.key.size(1) if of_keys else heads),
         **arguments | tensors | pair_strides("bias", call.bias),

@@ -28,7 +28,7 @@ def attend(call: AttentionArguments, ours: Route) -> torch.Tensor:
     is_training = call.seed is not None or is_tracked(*call[:3], call.bias)
     emptiness = call.queries.count * call.queries.longest * call.keys.longest // max(call.pairs, 1)
     window = [min(limit, UNLIMITED).bit_length() for limit in (call.before, call.after)]
-    kind = (call.variant, len(routes), is_training, emptiness.bit_length(), *window)
+    kind = (call.variant, routes.index(ours), len(routes), is_training, emptiness.bit_length(), *window)
     trials = [functools.partial(_trial, route, call, is_training) for route in routes]
     return routes[fastest("attention's route", kind, call.pairs * query.size(1) * query.size(2), query, trials)](call)
 

@@ -19,7 +19,7 @@ from .program import contraction as contraction_kernel
 from .rows import BATCH
 from .schedule import Schedule, Settings, fits
 
-BUDGET = 6000  # FMAs with immediates in one kernel; docs/equivariant-benchmarks.md has the measurement
+BUDGET = 6000  # FMAs with immediates in one kernel. Each takes 1 ms to compile, and a table runs at most a sixth slower
 _MATRIX_BATCH = 48
 _TASKS = 8  # for each thread, where tasks need no copies of their own
 _COPIES = 0.08  # of all operands and results: the most memory for the threads' copies of the senders' results
