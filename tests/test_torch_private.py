@@ -355,6 +355,7 @@ def test_an_outermost_mode_outlasts_the_default_device():
 
 
 def test_a_function_is_intercepted_under_any_name(monkeypatch):
+    gl.pack([torch.ones(1)])  # from torch 2.14, the first batch gives `apply` its hook
     double, x, seen = Doubled.apply, torch.ones(1, requires_grad=True), []
     context = torch.autograd.function.FunctionCtx
     monkeypatch.setattr(*torch_private.APPLY_FUNCTION, None)  # so that both are put back

@@ -565,7 +565,8 @@ as_subclass = private("torch:Tensor._make_subclass")
 # Every `Function.apply` comes here, also one that a program keeps under another name.
 APPLY_FUNCTION = private("torch.autograd.function._SingleLevelFunction"), "apply"
 # Saves the arguments of a checkpoint with `use_reentrant=False`.
-START_CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+_GENERATOR = "_checkpoint_without_reentrant_generator" + ("_impl" if torch.__version__ >= "2.14" else "")
+START_CHECKPOINT = torch.utils.checkpoint, _GENERATOR
 # Each tensor that is passed to a `torch.func` transform is the first argument of one of these.
 ENTER_GRAD, ENTER_VMAP = (eager_transforms, "_wrap_for_grad"), (vmap, "_add_batch_dim")
 SET_DEFAULT_DTYPE = torch._C, "_set_default_dtype"

@@ -110,6 +110,7 @@ def test_the_report_overwrites_only_by_force_and_a_browser_shows_the_text_as_tex
         ("a.csv", b"id,text\n1,ab\n2,ab, cd", [], "line 3 of .* has 3 cells"),
         ("a.csv", b'id,text\n1,"ab\n2,cd', [], "quote that is not closed"),
         ("a.csv", b"id,label\n1,0\n2,1", [], "no column with words"),
+        ("a.tsv", b"label\n1\n0", [], "no column with words"),
         ("a.txt", b"ab", ["--column=1"], "no columns"),
         ("a.txt", b"ab", ["--html=no/such/folder.html"], "no folder"),
     ],

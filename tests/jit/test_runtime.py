@@ -173,6 +173,7 @@ def test_kernels_can_be_called_from_several_threads():
 
 
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_kernels_run_in_dataloader_workers(start, monkeypatch, request):
     monkeypatch.syspath_prepend(request.config.rootpath)
     expected = [attend(seed) for seed in range(3)]

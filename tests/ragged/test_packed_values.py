@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import gapless as gl
 from tests.functions import FUNCTIONS
-from tests.oracle import assert_matches_items, randn
+from tests.oracle import assert_matches_items, randn, run_python
 
 CALLS = """
 Softmax.apply(x, 1), Softmax.apply(x.mT, 2), Centre.apply(x, 1), Reverse.apply(x, 1)
@@ -100,3 +100,25 @@ def test_row_numbers_that_come_from_the_rows_pick_them():
         return torch.zeros_like(rows).index_add(0, chosen, rows[chosen] * 2).view(x.shape)
 
     assert_matches_items(route, randn([3, 5, 4], 4))
+
+
+def test_an_apply_that_was_kept_before_the_first_batch_is_right_or_raises():
+    code = """
+import torch, gapless as gl
+class Sum(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.cumsum(1))
+    backward = staticmethod(lambda ctx, grad: grad.flip(1).cumsum(1).flip(1))
+class Other(Sum):
+    pass
+in_global, in_list = Sum.apply, [Other.apply]
+for apply in (lambda x: in_global(x), in_list[0], lambda x: Other.apply(x)):
+    x = gl.pack([torch.ones(2, 1), torch.ones(1, 1)]).requires_grad_()
+    try:
+        apply(x).sum().backward()
+        print(x.grad.values().flatten().tolist())
+    except RuntimeError as error:
+        print("refused" if "Write Other.apply(...)" in str(error) else error)
+print(in_list[0](torch.ones(1, 2)).tolist())
+"""
+    right, hidden = "[2.0, 1.0, 1.0]", "refused" if torch.__version__ >= "2.14" else "[2.0, 1.0, 1.0]"
+    assert run_python(code).splitlines() == [right, hidden, right, "[[1.0, 2.0]]"]

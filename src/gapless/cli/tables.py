@@ -141,7 +141,8 @@ def _chosen(path: Path, header: list[str], rows: Rows, column: str | None, optio
     else:
         known = [n for n in wordy if names and names[n] in _NAMES]
         spaced = [n for n in wordy if any(" " in row[n] for row in rows)]
-        found = known or (spaced if len(spaced) == 1 else wordy) or list(places)
+        lettered = [n for n in places if _has_letters([row[n] for row in rows])]
+        found = known or (spaced if len(spaced) == 1 else wordy) or lettered
     if len(found) == 1:
         return found[0]
     choices = ", ".join(f"{n + 1} ({(header or rows[0])[n][:30]!r})" for n in found or places)

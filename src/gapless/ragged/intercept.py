@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..function_apply import route_through_python
 from ..torch_private import (
     describe_saved_as_plain,
     intercept_constructors,
@@ -60,10 +61,15 @@ def _refuse_to_construct() -> None:
     raise TypeError("torch.Tensor(x) would drop the lengths of a ragged batch. Use x itself, or x.float().")
 
 
+def _is_batched_or_recorded(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and type(x).__module__.startswith(("gapless.ragged.", "gapless.autobatch."))
+
+
 @functools.cache
 def intercept() -> None:
     """Runs when the first ragged batch is made, so that importing gapless changes nothing in torch."""
     intercept_transforms(_enter, _leave, _refuse)
+    route_through_python(_is_batched_or_recorded)
     intercept_functions(apply_function, note_saved)
     intercept_scripts(_script)
     intercept_copying(tuple(OURS), _copy)
