@@ -101,3 +101,11 @@ def test_a_mask_that_the_model_changes_through_data_is_read_again():
 def test_a_band_that_is_expanded_over_a_ragged_batch_becomes_a_window():
     band, lengths = torch.ones(9, 9, dtype=torch.bool).tril(2).triu(-1), torch.tensor([9, 4]).numpy()
     assert read_masks([band.expand(2, 3, 9, 9)], lengths, lengths, torch.float32) == ((1, 2), None)
+
+
+def test_a_config_whose_window_cant_be_read_is_left_to_its_masks(monkeypatch):
+    stock, fast, report = twins(small("bert", ""))
+    monkeypatch.setattr(hf.BertConfig, "sliding_window", property(lambda _: 1 / 0), raising=False)
+    inputs = batch(stock)
+    assert_close(fast(**inputs).pooler_output, stock(**inputs).pooler_output)
+    assert report.packed_calls == 1

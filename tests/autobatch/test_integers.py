@@ -41,7 +41,7 @@ def test_they_give_what_tensors_give(fn):
 
 def test_a_group_makes_no_tensor_for_each(monkeypatch):
     made, make = [], Integer.tensor.func
-    monkeypatch.setattr(Integer, "tensor", property(lambda self: made.append(self) or make(self)))
+    monkeypatch.setattr(Integer.tensor, "func", lambda self: made.append(self) or make(self))
     rows = gl.map(lambda n: TABLE(torch.tensor(n % 9)), range(100))
     assert len(set(made)) < 5
     (grad,) = torch.autograd.grad(sum(rows[:4]).sum(), TABLE.weight)  # which replays those four

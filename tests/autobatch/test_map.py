@@ -368,13 +368,17 @@ def test_errors_name_the_item_and_the_line(interleave):
 def test_ctrl_c_stops_every_item(interleave):
     unwound = []
 
+    def spin():
+        """In a function of its own, since Python 3.13 can skip a `finally` if a loop inside it is interrupted."""
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline:
+            pass
+
     def run(n):
         try:
             (torch.tensor(n) + 1).item()
             signal.raise_signal(signal.SIGINT)  # on this thread, which is the harder case
-            deadline = time.monotonic() + 20
-            while time.monotonic() < deadline:
-                pass
+            spin()
             raise AssertionError("the item was not interrupted")
         finally:
             unwound.append(n)

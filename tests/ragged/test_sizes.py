@@ -142,9 +142,9 @@ def test_a_size_on_another_thread_is_right_or_refused():
 def test_torch_is_changed_only_by_the_first_batch_and_works_after_it():
     run_python("""
 import torch
-stock = torch.tensor, torch.autograd.Function.apply.__func__
+stock = torch.tensor, vars(torch.autograd.Function)["apply"]
 import gapless as gl
-assert stock == (torch.tensor, torch.autograd.Function.apply.__func__)
+assert stock == (torch.tensor, vars(torch.autograd.Function)["apply"])
 size = gl.pack([torch.ones(2), torch.ones(3)]).size(1)
 
 class Double(torch.autograd.Function):

@@ -166,7 +166,10 @@ class PackedForward:
 
     def _has_narrow_window(self, source: Side) -> bool:
         """Then most pairs of tokens are zeros to skip, even with no padding."""
-        window = getattr(self._model.config, "sliding_window", None)
+        try:
+            window = self._model.config.sliding_window
+        except Exception:  # the config has none, or one for each layer
+            return False
         return type(window) is int and window > 0 and source.real.shape[1] >= max(4 * window, bands.LEAST_LENGTH)
 
     def _vocabulary(self, arguments: Arguments) -> torch.Tensor | None:

@@ -33,7 +33,7 @@ def read_labelled(path: Path, column: str | None, labels: str) -> list[tuple[str
     header, rows = _columns(path, column or labels)
     label = _chosen(path, header, rows, labels, "--labels") if rows else 0
     others = [[cell * (n != label) for n, cell in enumerate(row)] for row in rows]
-    at = _chosen(path, header, others, column) if rows else 0
+    at = _chosen(path, header, others, column) if rows and rows[0][1:] else 0
     if rows and at == label:
         raise ValueError(f"{path} needs one column for the texts and another for the labels.")
     return [(row[at], row[label]) for row in _with_text(path, rows, at, column)]

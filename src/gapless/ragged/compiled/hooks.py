@@ -113,6 +113,8 @@ class BatchVariable(dynamo.SubclassVariable):
             return dynamo.bound_method(self, name)
         dynamo.break_graph(f"the attribute {name} of a ragged batch is read eagerly")
 
+    tp_getattro_impl = var_getattr  # its name from torch 2.14
+
     def call_obj_hasattr(self, tx: Any, name: str) -> Variable:
         return Trace().constant(hasattr(self.class_type, name) or self.var_getattr(tx, name))
 
