@@ -63,7 +63,7 @@ test-oldest: $(VENV)/.has-dev
 # conda-forge's newest torch, on each newer Python. It needs micromamba.
 test-newest: $(foreach version,$(PYTHONS),$(VENV)/newest/$(version)/.has-dev)
 	for version in $(PYTHONS); do \
-		OMP_WAIT_POLICY=passive $(VENV)/newest/$$version/bin/python -m pytest -q -n auto $(ON_THE_CPU) $(ARGS) || exit; \
+		OMP_WAIT_POLICY=passive $(VENV)/newest/$$version/bin/python -m pytest -q -n auto -m "not long and not interpreted and not gpu" $(ARGS) || exit; \
 	done
 
 $(VENV)/newest/%/.has-dev: pyproject.toml constraints.txt

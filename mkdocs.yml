@@ -6,12 +6,10 @@ theme:
 exclude_docs: results/
 nav:
   - index.md
-  - Guide: [accelerate.md, freeze.md, generation.md, fine-tuning.md, compression.md, transformers.md, ragged.md,
-            loading.md, ops.md, autobatch.md, sparse.md, sparse-files.md, equivariant.md, potentials.md,
-            gpu.md, moving.md, limits.md]
-  - api.md
-  - Benchmarks: [benchmarks.md, freeze-benchmarks.md, ragged-benchmarks.md, autobatch-benchmarks.md, sparse-benchmarks.md,
-                 equivariant-benchmarks.md, kernel-benchmarks.md]
+  - Jobs: [freeze.md, generation.md, fine-tuning.md, compression.md, ragged.md, autobatch.md, potentials.md]
+  - benchmarks.md
+  - Reference: [accelerate.md, transformers.md, commands.md, loading.md, ops.md, sparse.md, sparse-files.md,
+                equivariant.md, gpu.md, moving.md, limits.md, api.md]
   - Inside: [architecture.md, extending.md, kernels.md]
 validation:
   omitted_files: warn

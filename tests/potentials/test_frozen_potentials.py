@@ -85,7 +85,7 @@ def test_pretrained_sevennets(name, modal):
 def test_the_manuals_samples():
     needs("sevenn")
     page, names = (Path(__file__).parents[2] / "docs" / "potentials.md").read_text(), {}
-    exec("\n".join(re.findall(r"```py\n(.*?)```", page, re.S)), names)
+    exec("\n".join(re.findall(r"```py\n(?!import lammps)(.*?)```", page, re.S)), names)
     copper = names["structures"][0]
     assert names["converged"] == [True, True] and (4 * copper.get_volume()) ** (1 / 3) == pytest.approx(3.63, abs=0.03)
 

@@ -132,3 +132,11 @@ def test_the_example_melts(tmp_path):
     done = gapless(tmp_path, (ROOT / "examples" / "melt_silicon.in").read_text(), "--var", "cells", "2")
     neighbours, moved = re.search(r"^Each atom has (\S+) neighbours, and has moved (\S+)", done.stdout, re.M).groups()
     assert float(neighbours) > 5 and float(moved) > 3
+
+
+def test_the_manuals_sample():
+    pytest.importorskip("sevenn")
+    page = (ROOT / "docs" / "potentials.md").read_text()
+    first, *_, last = re.findall(r"```py\n(.*?)```", page, re.S)
+    done = mpirun(1, "-c", f"{first}{last}assert abs(lmp.get_thermo('pe') / 64 + 5.4) < 0.1")
+    assert done.returncode == 0, done.stderr[-3000:]
