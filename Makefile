@@ -23,15 +23,15 @@ IN_LAMMPS := PATH=$(LAMMPS)/bin:$$PATH LD_LIBRARY_PATH=$(LAMMPS)/lib
 demo: $(VENV)/.has-gapless
 	$(BIN)/gapless demo $(TEXT)
 
-# The widest target and Triton's interpreter, then the tests of generated code on the next narrower target.
+# The widest target and Triton's interpreter, then the tests of generated code on AVX2, if that is narrower.
 # What would take this too near to 15 minutes is in test-long.
 test: lint
 	$(PYTEST) -m "not example and not long"
-	$(call on_targets,1:2,$(KERNEL_TESTS))
+	$(call on_targets,1:-1,$(KERNEL_TESTS))
 
 test-long: $(VENV)/.has-dev
 	$(PYTEST) -m "example or long"
-	$(call on_targets,2:,$(KERNEL_TESTS))
+	$(call on_targets,-1:,$(KERNEL_TESTS))
 	$(call on_targets,1:,$(LAYER_TESTS))
 
 # These packages pin different versions of e3nn, so each gets an environment of its own on top of the main one.

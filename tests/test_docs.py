@@ -10,7 +10,7 @@ from gapless.cli import build_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LONG = ("README.md", "fine-tuning.md", "freeze.md", "ragged.md")
+LONG = ("README.md", "fine-tuning.md", "freeze.md", "generation.md", "ragged.md")
 
 
 def blocks(page):

@@ -316,13 +316,14 @@ def test_ragged_inputs_stay_ragged(family):
         assert_close(list(hidden), [stock(item[None]).last_hidden_state[0] for item in items])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "head"),
     [
-        pytest.param("google-bert/bert-base-uncased", "", marks=pytest.mark.long),
-        pytest.param("distilbert/distilbert-base-uncased", "ForMaskedLM", marks=pytest.mark.long),
-        pytest.param("FacebookAI/roberta-base", "ForMaskedLM", marks=pytest.mark.long),
-        pytest.param("openai-community/gpt2", "ForCausalLM", marks=pytest.mark.long),
+        ("google-bert/bert-base-uncased", ""),
+        ("distilbert/distilbert-base-uncased", "ForMaskedLM"),
+        ("FacebookAI/roberta-base", "ForMaskedLM"),
+        ("openai-community/gpt2", "ForCausalLM"),
         ("google-t5/t5-small", "ForSeq2SeqLM"),
     ],
 )

@@ -113,7 +113,7 @@ def test_the_fastest_tile_is_timed_once_for_all_processes(device, monkeypatch):
         timed.append(launches[-1])
         return launches[-1].warps
 
-    monkeypatch.setattr(gpu, "_LEAST_TUNED", 0)
+    monkeypatch.setattr(gpu, "_LEAST_TUNED", 1)
     monkeypatch.setattr(gpu, "can_time", lambda _: True)
     monkeypatch.setattr(gpu, "_milliseconds", time)
     for rows in (300, 300, 290):

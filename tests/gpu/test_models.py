@@ -67,6 +67,7 @@ def test_values_and_gradients_match_the_cpu(device, name):
     assert_close(step(model, call, inputs, device), on_cpu(model, call, inputs))
 
 
+@pytest.mark.long
 def test_one_graph_from_the_compiler(device):
     def call(model, items):
         def packed(values, offsets):

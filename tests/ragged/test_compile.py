@@ -336,7 +336,8 @@ def compare_compiled(model, fn, **options):
     return compiled
 
 
-@pytest.mark.parametrize("kind", ["stock", pytest.param("hand-written", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["stock", "hand-written"])
 def test_from_packed_inside_compile_gives_one_graph_for_all_lengths(kind):
     model = (nn.Transformer(16, 2, 1, 1, 24, 0.0, batch_first=True) if kind == "stock" else HandWritten()).double()
 
