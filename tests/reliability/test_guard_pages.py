@@ -29,7 +29,7 @@ from tests import guards
 from tests.kernels.test_attention import assert_same, by_torch, operands
 from tests.kernels.test_guard_pages_sample import forget_launches
 from tests.kernels.test_int8 import check_int8
-from tests.kernels.test_linear import EPILOGUES, check_linear, check_widened
+from tests.kernels.test_linear import EPILOGUES, check_general, check_linear, check_widened
 from tests.kernels.test_operators import SEGMENT_OPS
 from tests.kernels.test_paged import check_paged
 from tests.kernels.test_rowwise import check_formula, check_pool
@@ -155,6 +155,14 @@ def of_frozen_kernels():
         check_pool(width, "sum")
 
 
+def of_training_products():
+    sizes = around(2, LANES, 144, 256, 512, 576)
+    shapes = zip(sizes, sizes[5:] + sizes[:5], sizes[10:] + sizes[:10], strict=True)
+    orders = itertools.product((False, True), repeat=2)
+    for shape, dtype, transposed in itertools.product(shapes, (torch.float32, torch.bfloat16), orders):
+        check_general(*shape, dtype, transposed)
+
+
 def of_generation():
     for dim, is_causal in itertools.product(around(2, LANES, 4 * LANES), (False, True)):
         variant = paged.Variant(torch.float32, 2, 2, dim, dim, is_causal, is_causal)
@@ -178,6 +186,7 @@ FAMILIES = [
     of_reading,
     of_grouped_convolutions,
     of_frozen_kernels,
+    of_training_products,
     of_generation,
     of_int8_products,
 ]
