@@ -60,10 +60,13 @@ test-oldest: $(VENV)/.has-dev
 	$(VENV)/oldest/bin/python -m pip install --quiet torch==2.11.0
 	OMP_WAIT_POLICY=passive $(VENV)/oldest/bin/python -m pytest -q -n auto -m "not slow and not long and not interpreted and not gpu"
 
-# conda-forge's newest torch, on each newer Python. It needs micromamba.
+# conda-forge's newest torch, on each newer Python. It needs micromamba. Where that torch is too old, pip replaces it
+# with one that would load the system's C++ library, which is older than conda-forge's packages need.
 test-newest: $(foreach version,$(PYTHONS),$(VENV)/newest/$(version)/.has-dev)
 	for version in $(PYTHONS); do \
-		OMP_WAIT_POLICY=passive $(VENV)/newest/$$version/bin/python -m pytest -q -n auto -m "not long and not interpreted and not gpu" $(ARGS) || exit; \
+		home=$(abspath $(VENV))/newest/$$version; \
+		OMP_WAIT_POLICY=passive LD_LIBRARY_PATH=$$home/lib $$home/bin/python -m pytest -q -n auto \
+			-m "not example and not long and not interpreted and not gpu" $(ARGS) || exit; \
 	done
 
 $(VENV)/newest/%/.has-dev: pyproject.toml constraints.txt

@@ -84,7 +84,7 @@ def _leaf(x):
 def trials(info, limit):
     dtypes = info.supported_dtypes("cpu")
     dtype = next((d for d in (torch.float64, torch.float32, torch.int64, torch.bool) if d in dtypes), None)
-    if dtype is None or info.has_nondeterministic_output or "empty" in info.name:
+    if dtype is None or getattr(info, "has_nondeterministic_output", False) or "empty" in info.name:
         return
     if info.variant_test_name == "singular":  # pinv at its cut-off: any two ways of rounding disagree
         return
@@ -135,6 +135,8 @@ def _agree(ours, theirs, items):
         return True
     tracked = [n for n, y in enumerate(theirs) if y.requires_grad]
     inputs = [x for rows in items.values() for x in rows if x.requires_grad]
+    if not inputs:
+        return True
     seeds = [torch.randn_like(theirs[n]) for n in tracked]
 
     def gradients(results):
