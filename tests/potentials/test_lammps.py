@@ -134,9 +134,9 @@ def test_the_example_melts(tmp_path):
     assert float(neighbours) > 5 and float(moved) > 3
 
 
-def test_the_manuals_sample():
+def test_the_manuals_sample(tmp_path):
     pytest.importorskip("sevenn")
     page = (ROOT / "docs" / "potentials.md").read_text()
     first, *_, last = re.findall(r"```py\n(.*?)```", page, re.S)
-    done = mpirun(1, "-c", f"{first}{last}assert abs(lmp.get_thermo('pe') / 64 + 5.4) < 0.1")
+    done = mpirun(1, "-c", f"{first}{last}assert abs(lmp.get_thermo('pe') / 64 + 5.4) < 0.1", folder=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
