@@ -102,7 +102,7 @@ class GenerateRun:
         rows = zip(request.ids.tolist(), padding, sources, strict=True)
         return runner, [Sequence(row[pads:], pads, source) for row, pads, source in rows]
 
-    def _runner(self, has_positions: bool, width: int, reach: int) -> Any:
+    def _runner(self, has_positions: bool, width: int, reach: int) -> Runner:
         inputs = functools.partial(probe, SHORTEST_PROBE, width, self._model.dtype, self._model.device)
         return self._prepared.runner((has_positions, width), Forward(self._model, has_positions), inputs, reach)
 

@@ -90,7 +90,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, posted: Any, weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor, token: torch.Tensor
-    ) -> Any:
+    ) -> torch.Tensor:
         ctx.posted = posted
         ctx.save_for_backward(x, weight if x.requires_grad else None)
         ctx.set_materialize_grads(False)

@@ -116,7 +116,7 @@ class Linear(nn.Module):
                 found[n] = (part.mT if interleaved else part).flatten(-2)
         return found
 
-    def _given(self, name: str, given: torch.Tensor | None, size: int) -> Any:
+    def _given(self, name: str, given: torch.Tensor | None, size: int) -> torch.Tensor | None:
         if given is None and size and not self.internal_weights:
             raise ValueError(f"this Linear has no internal weights. Pass a {name} of size {size}.")
         if given is not None and (given.shape[-1:] != (size,) or (self.shared_weights and given.dim() > 1)):

@@ -190,7 +190,9 @@ _DATA: Any = torch.Tensor.data
 _READING_MEMORY = (torch.Tensor.__repr__, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
 
-def _multiply(x: Any, weight: Any, bias: torch.Tensor | None, is_transposed: bool) -> torch.Tensor | None:
+def _multiply(
+    x: torch.Tensor, weight: FrozenWeight, bias: torch.Tensor | None, is_transposed: bool
+) -> torch.Tensor | None:
     """None for what torch must handle, or refuse."""
     bias = bias.detach() if type(bias) is FrozenParameter else bias
     if type(weight) is not FrozenWeight or weight.is_transposed != is_transposed or not is_plain_inference(x, bias):

@@ -54,7 +54,7 @@ def make_like(op: Op, x: Any, *args: Any, **kwargs: Any) -> Any:
     return wrap(value)
 
 
-def _stand_in(x: Any) -> Any:
+def _stand_in(x: PaddedTensor) -> torch.Tensor:
     return x._value.data.new_empty(()).expand(x.shape) if type(x) is PaddedTensor else x
 
 

@@ -134,7 +134,7 @@ def _follow_foreign_node(x: PaddedTensor) -> Value:
     return x._value
 
 
-def dense_gradient(grad: torch.Tensor, value: Any) -> torch.Tensor:
+def dense_gradient(grad: torch.Tensor, value: Value) -> torch.Tensor:
     """The gradient of a value's data, in the stock shape. Nothing depends on the unknown cells, so they get zeros."""
     return unpacked(value.with_data(grad)).contiguous() if isinstance(value, Packed) else grad
 
@@ -161,7 +161,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     @takes_batched_gradients
-    def backward(ctx: Any, grad: Any) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         if ctx.recipe is not None and not ctx.value.is_known:
             send_to_padding(grad, ctx.value, ctx.recipe)
         return data_gradient(grad, ctx.value), None, None
@@ -177,7 +177,7 @@ class _LinkUnread(torch.autograd.Function):
 
     @staticmethod
     @takes_batched_gradients
-    def backward(ctx: Any, grad: Any) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         result = settled(ctx.value)
         if ctx.recipe is not None and not result.is_known:
             send_to_padding(grad, result, ctx.recipe)

@@ -100,7 +100,7 @@ def _write_behind_autograd(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) 
         write(args[0], copy)
 
 
-def _adopt(target: Any, operands: Any) -> bool:
+def _adopt(target: torch.Tensor, operands: Any) -> bool:
     """Turns a tensor that the model has just made, and that has no views, into a padded one that can take unknowns."""
     values = [settled(value_of(x)) for x in leaves(operands) if type(x) is PaddedTensor]
     tokens = next((value.tokens for value in values if not value.is_known), None)

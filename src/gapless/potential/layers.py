@@ -113,7 +113,7 @@ def summed_over_edges(radial: Radial) -> Features:
     return Convolution(one, SCALAR, [Coupling(0, None, 0, 0, terms)], radial).features()
 
 
-def gated(x: Features, gate_count: int, activate: Activation, irreps: Any) -> Features:
+def gated(x: Features, gate_count: int, activate: Activation, irreps: Irreps) -> Features:
     """x's entries are the scalars, then `gate_count` gates, then one entry for each gate to scale.
 
     `activate` takes the scalars and the gates together. `irreps` has an entry for each scalar and each scaled one.

@@ -20,7 +20,7 @@ from .watch import inside
 Dress = Callable[[torch.Tensor], torch.Tensor]
 
 
-def _dress_of(x: Any) -> Dress | None:
+def _dress_of(x: torch.Tensor) -> Dress | None:
     if type(x) is RaggedTensor:
         return functools.partial(mark, form=x._form)
     if type(x) is Flattened:
@@ -33,7 +33,7 @@ def _dressed(tensors: Sequence[Any], dresses: Sequence[Dress | None]) -> tuple[A
     return tuple(x if dress is None or x is None or type(x) in OURS else dress(stored(x)) for x, dress in pairs)
 
 
-def _packed(grad: Any, form: Form | None, name: str) -> Any:
+def _packed(grad: torch.Tensor | None, form: Form | None, name: str) -> torch.Tensor | None:
     """A gradient as the engine takes it for an input of this form, or for a dense one."""
     if not isinstance(grad, torch.Tensor):
         return grad

@@ -104,7 +104,7 @@ class Number:
     def __round__(self, ndigits: Any = None) -> Any:
         return self._with(np.array([round(value, ndigits) for value in self.each.tolist()]))
 
-    def _with(self, each: Any) -> Any:
+    def _with(self, each: np.ndarray) -> Any:
         return number(each, self.inner.origin, self.watch)
 
 
@@ -171,7 +171,7 @@ class UnevenFloat(Uneven, torch.SymFloat):
 NUMBERS = frozenset((Even, UnevenInt, UnevenFloat))
 
 
-def number(each: Any, origin: Origin, held: Watch | None = None) -> Any:
+def number(each: np.ndarray, origin: Origin, held: Watch | None = None) -> Any:
     """A program's number with these values. A float that is the same for all items is a plain one."""
     if each.dtype.kind == "i":
         return from_length(Length(int(each.max()) if len(each) else 0, each, origin), held)
@@ -196,11 +196,11 @@ def for_a_rule(leaf: Any) -> Any:
     return leaf.inner if type(leaf) in NUMBERS else leaf
 
 
-def _described(each: Any) -> str:
+def _described(each: np.ndarray) -> str:
     return f"a ragged size, which ranges from {each.min():g} to {each.max():g} over the items,"
 
 
-def _agreed(each: Any, use: str) -> Any:
+def _agreed(each: np.ndarray, use: str) -> Any:
     if not (each == each[:1]).all():
         raise disagreement(f"{_described(each)} {use}")
     return each[0].item() if len(each) else 0

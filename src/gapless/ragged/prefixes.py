@@ -227,7 +227,7 @@ def is_whole(x: Any, lengths: Lengths) -> bool:
     return sorted(each.tobytes() for each in lengths.values()) == sorted(n.tobytes() for n in lengths_of(x).values())
 
 
-def _indexed(x: Any, given: Any) -> tuple[tuple[Any, ...], Lengths] | None:
+def _indexed(x: torch.Tensor, given: Any) -> tuple[tuple[Any, ...], Lengths] | None:
     """The index for the longest, and the uneven dims of the result."""
     entries = list(given) if type(given) is tuple else [given]
     tensors = [entry for entry in entries if isinstance(entry, torch.Tensor)]

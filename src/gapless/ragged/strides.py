@@ -131,7 +131,7 @@ def _after_op(op: Op, args: Any, keywords: Any) -> Strides | None:
     return _of(first) if isinstance(first, torch.Tensor) else None
 
 
-def is_contiguous(x: Any) -> bool:
+def is_contiguous(x: RaggedTensor) -> bool:
     return x._strides is None or _is_contiguous(x._strides, tuple([min(size, 2) for size in typical_shape(x)]))
 
 

@@ -108,7 +108,7 @@ class SparseLayer(nn.Module):
         finally:
             vars(self)["_slots"] = slots
 
-    def to_dense(self) -> Any:
+    def to_dense(self) -> nn.Module:
         """The stock layer, with copies of the weights and zeros where they were pruned; then its activation, if any."""
         if self.__dict__.get("activation"):
             return nn.Sequential(self._dense_copy(), _ACTIVATION_MODULES[self.activation]()).train(self.training)

@@ -147,7 +147,7 @@ def _view(source: Source, take: Op) -> Any:
     return views[0] if isinstance(like, torch.Tensor) else views
 
 
-def _is_whole(weight: Any, rank: int, transposed: bool = False) -> bool:
+def _is_whole(weight: SparseWeight, rank: int, transposed: bool = False) -> bool:
     if not isinstance(weight, SparseWeight) or weight._source.views:
         return False
     return (len(weight._source.frame.shape), weight._source.frame.transposed) == (rank, transposed)

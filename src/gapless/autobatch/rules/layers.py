@@ -69,7 +69,7 @@ def einsum(op: Op, group: Group, equation: Any, *operands: Any) -> torch.Tensor:
 @rule(F.scaled_dot_product_attention)
 def attend(
     op: Op, group: Group, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+) -> torch.Tensor:
     """The fused kernels want four dims, so a call's own batch dim of size 1 stands in for ours."""
     require(all(call.inputs[1].shape.numel() for call in set(group.calls)), "it has no keys")  # torch keeps a NaN then
     rank = max(query.dim(), key.dim(), value.dim())
@@ -99,10 +99,10 @@ def _attend_fused(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: 
 
 def _attend_with_masks(
     group: Group,
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
     dropout_p: float,
     is_causal: bool = False,
     scale: float | None = None,

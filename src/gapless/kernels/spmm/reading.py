@@ -149,7 +149,7 @@ class _DenseGradient(torch.autograd.Function):
         bias: torch.Tensor | None,
         values: torch.Tensor,
         pattern: Pattern,
-    ) -> Any:
+    ) -> torch.Tensor:
         ctx.save_for_backward(x, matrix, values)
         ctx.pattern = pattern
         return sparse_linear(x, values, pattern, bias, None)

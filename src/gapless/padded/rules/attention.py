@@ -162,7 +162,7 @@ def _without_padding(mask: torch.Tensor, is_known: Booleans, dim: int) -> torch.
     return mask.take_along_dim(order, dim)
 
 
-def _window(mask: torch.Tensor, queries: Any, keys: Any) -> tuple[int | None, int | None] | None:
+def _window(mask: torch.Tensor, queries: np.ndarray, keys: np.ndarray) -> tuple[int | None, int | None] | None:
     """`(before, after)`, if within each item query `i` sees just the keys from `i - before` to `i + after`."""
     rows, columns = (torch.arange(int(lengths.max()), device=mask.device) for lengths in (queries, keys))
     has_row, has_column = (at < on_device(n, mask.device)[:, None] for at, n in ((rows, queries), (columns, keys)))

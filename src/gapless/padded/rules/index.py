@@ -184,7 +184,7 @@ def assigned(x: torch.Tensor, index: Any, source: Any) -> torch.Tensor:
     return x
 
 
-def written(x: torch.Tensor, view: Op, source: Any) -> torch.Tensor:
+def written(x: torch.Tensor, view: Op, source: torch.Tensor) -> torch.Tensor:
     """`view(x).copy_(source)`, on a copy."""
     x = x.clone(memory_format=torch.contiguous_format)
     view(x).copy_(source)
@@ -206,7 +206,7 @@ def assign(op: Op, x: Any, index: Any, source: Any) -> Any:
 
 
 @rule(written)
-def write(op: Op, x: Any, view: Op, source: Any) -> Any:
+def write(op: Op, x: Any, view: Op, source: Any) -> Value:
     x, source = as_dense(x), as_dense(source)
     return partly_known(op(x.data, view, data_of(source)), op(_whole_mask(x), view, _whole_mask(source)), compress=True)
 

@@ -141,7 +141,7 @@ def _may_be_nonzero(x: Any) -> torch.Tensor:
 
 
 @rule("baddbmm")
-def baddbmm(op: Op, x: Any, batch1: Any, batch2: Any, *, beta: float = 1, alpha: float = 1) -> Any:
+def baddbmm(op: Op, x: Any, batch1: Any, batch2: Any, *, beta: float = 1, alpha: float = 1) -> Value:
     a, b = as_dense(batch1), as_dense(batch2)
     unknown = either(_spread(a, b, -1), _spread(b, a, -2), unknown_of(x) if beta else None)
     if unknown is not None and beta == 1 and unknown_of(x) is None:

@@ -18,12 +18,12 @@ from ..trees import listed
 _PACKED = (RaggedTensor, View, Prefix)
 
 
-def _like(grad: torch.Tensor | None, x: Any) -> torch.Tensor | None:
+def _like(grad: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor | None:
     """The packed gradient of `x` in the form of `x`."""
     return mark(stored(grad), x._form) if grad is not None and isinstance(x, RaggedTensor) else grad
 
 
-def _packed(grad: Any, form: Form | None) -> Any:
+def _packed(grad: torch.Tensor | None, form: Form | None) -> torch.Tensor | None:
     """A gradient that is ragged, padded or packed already, as a packed one."""
     if form is None or grad is None:
         return grad

@@ -15,7 +15,9 @@ from ..tensor import RaggedTensor, host_lengths, mark, stored
 
 
 @rule(F.cross_entropy, F.nll_loss)
-def classify(op: Op, x: torch.Tensor, target: torch.Tensor, weight: Any = None, *args: Any, **kwargs: Any) -> Any:
+def classify(
+    op: Op, x: torch.Tensor, target: torch.Tensor, weight: Any = None, *args: Any, **kwargs: Any
+) -> torch.Tensor:
     """The classes are in dim 1, as always. A dense target is right-padded."""
     if not isinstance(x, RaggedTensor):
         if not isinstance(target, RaggedTensor) or x.dim() != target.dim() + 1:

@@ -94,7 +94,9 @@ def _project(inputs: list[RaggedTensor], weights: Any, biases: Any, heads: int) 
     ]
 
 
-def _masks(attn_mask: Any, padding_mask: Any, batch: int, heads: int) -> list[torch.Tensor]:
+def _masks(
+    attn_mask: torch.Tensor | None, padding_mask: torch.Tensor | None, batch: int, heads: int
+) -> list[torch.Tensor]:
     """The masks as scaled_dot_product_attention takes them. Here, unlike there, True hides."""
     masks = []
     if attn_mask is not None:

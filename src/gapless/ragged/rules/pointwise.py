@@ -152,7 +152,7 @@ def where(op: Op, *args: Any, **kwargs: Any) -> Any:
     "to type type_as float double half bfloat16 long int short char byte bool cfloat cdouble cpu cuda xpu clone "
     "detach contiguous pin_memory empty_like zeros_like ones_like rand_like randn_like randint_like"
 )
-def convert(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def convert(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Only the first operand has a shape that matters; any other lends its dtype or device."""
     if kwargs.get("memory_format") not in (None, torch.preserve_format):
         kwargs["memory_format"] = torch.contiguous_format

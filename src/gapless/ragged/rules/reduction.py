@@ -240,5 +240,5 @@ def cosine_similarity(op: Op, x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, 
 @rule("pairwise_distance")
 def pairwise_distance(
     op: Op, x1: torch.Tensor, x2: torch.Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False
-) -> Any:
+) -> RaggedTensor:
     return torch.linalg.vector_norm(x1 - x2 + eps, p, -1, keepdim) if x1.is_floating_point() else NotImplemented

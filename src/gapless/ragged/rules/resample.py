@@ -69,7 +69,7 @@ def adaptive_pool(op: Op, x: Any, output_size: Any, return_indices: bool = False
     return _resized(op, x, sizes, [_bins] * axes, largest)
 
 
-def _cubic(distance: Any, a: float = -0.75) -> Any:
+def _cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
     near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, (((distance - 5) * distance + 8) * distance - 4) * a
     return np.where(distance <= 1, near, far)
 

@@ -21,7 +21,7 @@ Size: TypeAlias = int | Integers  # of a static dim, or of a ragged one for each
 
 
 @rule("view reshape")
-def reshape(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
+def reshape(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     args = args or tuple(kwargs.values())
     if isinstance(args[0], torch.dtype):
         same_width = args[0].itemsize == x.dtype.itemsize

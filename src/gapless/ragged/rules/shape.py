@@ -122,7 +122,7 @@ def expand_as(op: Op, x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 @rule("repeat tile")
-def repeat(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
+def repeat(op: Op, x: RaggedTensor, *args: Any, **kwargs: Any) -> RaggedTensor:
     times = sizes_from(args or tuple(kwargs.values()))
     if name_of(op) == "tile":
         times = [1] * (x.dim() - len(times)) + times

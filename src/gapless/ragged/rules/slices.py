@@ -115,7 +115,7 @@ def narrow(op: Op, x: RaggedTensor, dim: int, start: int, length: int) -> torch.
 
 
 @rule("index_select")
-def index_select(op: Op, x: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
+def index_select(op: Op, x: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
     if not isinstance(x, RaggedTensor) or isinstance(index, RaggedTensor) or index.dim() > 1:
         raise mixes_items(op, "needs a dense index of one dim. To index with a ragged one, write x[index]")
     form, dim = x._form, x._form.dim(dim)

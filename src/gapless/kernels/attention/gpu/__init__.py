@@ -39,7 +39,9 @@ def _tiles(variant: Variant, backward: bool, device: torch.device) -> list[Tile]
 
 
 @functools.lru_cache(maxsize=32)
-def _table(queries: Offsets, keys: Offsets, of_keys: bool, rows: int, device: torch.device, _: Hashable) -> Any:
+def _table(
+    queries: Offsets, keys: Offsets, of_keys: bool, rows: int, device: torch.device, _: Hashable
+) -> torch.Tensor:
     return on_device(tile_table(queries, keys, of_keys, rows), device)
 
 
