@@ -1,11 +1,16 @@
 """The manual's samples. Those marked `py` need a potential's package, and run in tests/potentials."""
 
+import csv
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import gapless as gl
+from examples.prune_sentiment import read_sentences
 from gapless.cli import build_parser
 
 ROOT = Path(__file__).parents[1]
@@ -40,3 +45,29 @@ def test_no_sample_escapes_the_tests_and_each_command_parses():
     for command in commands:
         build_parser().parse_args(shlex.split(command, comments=True))
     assert len(commands) >= 4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "command",
+    [x for page in PAGES for _, code in blocks(page) for x in re.findall(r"^gapless (.*)", code, re.M)],
+    ids=lambda command: command.split()[0],
+)
+def test_commands_run_as_written(command, data, tmp_path):
+    rows = read_sentences(data / "text" / "sst" / "train.txt")[:1000]
+    (tmp_path / "sentences.txt").write_text("\n".join(text for text, _ in rows), "utf-8")
+    with open(tmp_path / "reviews.csv", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+
+    words = shlex.split(command, comments=True)
+    done = subprocess.run([sys.executable, "-m", "gapless", *words], cwd=tmp_path, capture_output=True, text=True)
+    if done.returncode and "huggingface.co" in done.stderr:
+        pytest.skip("can't fetch the pretrained model")
+    assert done.returncode == 0, done.stderr[-3000:]
+
+    options = build_parser().parse_args(words)
+    if words[0] == "inspect":
+        assert options.model in (tmp_path / options.html).read_text("utf-8")
+    else:
+        load = gl.load if words[0] == "compress" else gl.sparse.from_pretrained
+        assert load(tmp_path / options.out).config.vocab_size == 30522
